@@ -427,7 +427,8 @@ def collect_rollout(args: Args, agent: Agent, envs: list, views: list, steps: in
             if terminated[t, i] or truncated:
                 ended[t, i] = True
                 episodes.append(info["episode"] | {"step": (t + 1) * len(envs), "switched": info.get("switched", 0)})
-                timeout_views += [] if terminated[t, i] else [views[i]]
+                if not terminated[t, i]:
+                    timeout_views.append(views[i])
                 views[i], _ = envs[i].reset()
     last_values, timeout_values = np.split(policy(views + timeout_views)[1], [len(envs)])
     next_values = np.vstack([values[1:], last_values])
@@ -453,9 +454,7 @@ def ppo_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, 
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, stats
 
 
-def update(
-    args: Args, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, rng: Generator
-) -> dict[str, float]:
+def update(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, rng: Generator) -> dict:
     """Several passes of minibatch gradient steps over one rollout. Returns the mean of each logged figure."""
     agent.train()
     size, history = len(batch.views), []
