@@ -523,7 +523,7 @@ class Run:
             sys.exit(f"error: --run-dir {self.dir} {cause}")
         self.config = read_config(self.dir) if resumed else dict(script=SCRIPT.name, script_sha256=SHA256, edits=[])
         self.step, self.logged = 0, dict.fromkeys(LOGS, (0, 0))  # the size and checksum of each log
-        if (self.dir / "evals.csv").exists():  # the logs come into being after the first checkpoint
+        if (self.dir / "checkpoint.pt").exists() or any(self.dir.glob("*.csv")):  # no log precedes the first checkpoint
             saved = read_checkpoint(self.dir / "checkpoint.pt", agent)
             optimizer.load_state_dict(saved["optimizer"])
             self.step, self.logged = saved["step"], saved["logged"]
