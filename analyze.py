@@ -57,7 +57,7 @@ class Run:
 
 
 def read_log(path: Path, numbers: list[str], texts: list[str]) -> DataFrame:
-    """The named columns of a CSV file, or a ValueError that names the file and the cause."""
+    """The named columns, or a ValueError that names file and cause. Name the last column too: a torn row lacks it."""
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):  # reported below, with its row
             table = pd.read_csv(path, index_col=False, skipinitialspace=True).dropna(how="all")
@@ -66,10 +66,10 @@ def read_log(path: Path, numbers: list[str], texts: list[str]) -> DataFrame:
     if missing := [name for name in numbers + texts if name not in table]:
         raise ValueError(f"{path.name} has no column {missing[0]}: it must start with a header, separated by commas")
     for name in numbers + texts:
-        values = table[name].str.strip() if name in texts and table[name].dtype == "str" else table[name]
-        values = (
-            pd.to_numeric(values, errors="coerce").replace([np.inf, -np.inf], np.nan) if name in numbers else values
-        )
+        if name in numbers:
+            values = pd.to_numeric(table[name], errors="coerce").replace([np.inf, -np.inf], np.nan)
+        else:
+            values = table[name].astype("str").str.strip()
         if values.isna().any():
             row = values.isna().idxmax()
             raise ValueError(f"{path.name}, data row {row + 1}: '{table[name].fillna('')[row]}' is no valid {name}")
@@ -83,7 +83,7 @@ def load_run(path: Path) -> Run:
         raise ValueError(f"format {config['format']} is newer than this analyze.py, which reads format {FORMAT}")
     args, experiment = config["args"], config["experiment"]
     total, phase_steps = args["total_timesteps"], args["phase_steps"]
-    evals = read_log(path / "evals.csv", ["step", "return"], ["env_id", "domain"]).sort_values("step", kind="stable")
+    evals = read_log(path / "evals.csv", ["step", "return", "success"], ["env_id", "domain"])
     if len(evals) and evals["step"].max() < total and args.get("eval_episodes", 1):
         raise ValueError(f"unfinished: the last evaluation is at step {evals['step'].max():.0f} of {total}")
     if not (evals["step"] == total).any() and not (path / "finished").exists():
@@ -110,7 +110,8 @@ def check_evaluations(evals: DataFrame, env_ids: list[str], experiment: str, pha
     domains = ["original", "switched", "unseen"] if experiment == "domain" else ["original"]
     due = pd.MultiIndex.from_product([[*range(0, total, phase_steps), total], sorted(set(env_ids)), domains])
     found = pd.MultiIndex.from_frame(evals[["step", "env_id", "domain"]])
-    for problem, rows in ("lacks", due.difference(found)), ("repeats", found[found.duplicated()]):
+    problems = {"lacks": due.difference(found), "repeats": found[found.duplicated()]}
+    for problem, rows in (problems | {"should not have": found.difference(due)}).items():
         if len(rows):
             raise ValueError(f"evals.csv {problem} the row for step {', '.join(map(str, rows[0]))}")
 
@@ -293,17 +294,13 @@ def paper_tests(deltas: DataFrame, recovery: dict[tuple[str, str], DataFrame], p
     for a, b in pairs:
         for env_id, stage in ((env_id, stage) for env_id in deltas["env_id"].unique() for stage in STAGES):
             if (a, env_id, stage) in across.index and (b, env_id, stage) in across.index:
-                add(
-                    (a, b, "abs_delta_t", env_id, stage),
-                    student(*(tuple(across.loc[x, env_id, stage]) for x in (a, b))),
-                )
+                figures = student(tuple(across.loc[a, env_id, stage]), tuple(across.loc[b, env_id, stage]))
+                add((a, b, "abs_delta_t", env_id, stage), figures)
         for measure in (measure for arm, measure in complete if arm == a and (b, measure) in complete):
             for stage in STAGES:
                 x, y = complete[a, measure][stage], complete[b, measure][stage]
-                add(
-                    (a, b, f"{measure}_t", "all", stage),
-                    student((x.mean(), x.std(), len(x)), (y.mean(), y.std(), len(y))),
-                )
+                figures = student((x.mean(), x.std(), len(x)), (y.mean(), y.std(), len(y)))
+                add((a, b, f"{measure}_t", "all", stage), figures)
                 f, p = levene(x.to_numpy(), y.to_numpy(), "mean")
                 figures = {"statistic": f, "df": len(x) + len(y) - 2, "p": p}
                 add((a, b, f"{measure}_levene", "all", stage), moments(x, y) | figures)
@@ -356,7 +353,7 @@ def interquartile_means(scores: DataFrame) -> DataFrame:
 
 # ==== Draw ============================================================================================================
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]  # Okabe and Ito's
-Styles = dict[str, dict[str, str]]  # for each arm
+Styles = dict[str, dict[str, Any]]  # for each arm
 
 
 def arm_styles(runs: list[Run]) -> Styles:
