@@ -16,11 +16,11 @@ ROOT = Path(__file__).resolve().parent.parent
 RECIPES = {path.stem: path for path in sorted(ROOT.glob("recipes/*.diff"))}
 
 
-def apply(name: str, script: Path, fuzz: int = 0) -> str:
-    """The variant's text. With `fuzz`, that many lines at each end of a hunk's context may have changed."""
+def apply(name: str, script: Path) -> str:
+    """The variant's text. Of a hunk's two lines of context the outer may differ; with more fuzz it fits anywhere."""
     with tempfile.TemporaryDirectory() as folder:
         variant = Path(folder, "variant.py")
-        command = ["patch", "--force", f"--fuzz={fuzz}", "-o", variant, "-i", RECIPES[name], script.resolve()]
+        command = ["patch", "--force", "--fuzz=1", "-o", variant, "-i", RECIPES[name], script.resolve()]
         result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=folder)
         if result.returncode:
             causes = [line for line in result.stdout.splitlines() if "FAILED at" in line] or [result.stderr]
@@ -33,7 +33,7 @@ def refreshed(name: str, variant: Path | None = None) -> str:
     notes, _, diff = RECIPES[name].read_text(encoding="utf-8").partition("\n--- ")
     base = ROOT / diff.split()[0]
     old = base.read_text(encoding="utf-8")
-    new = variant.read_text(encoding="utf-8") if variant else apply(name, base, fuzz=2)
+    new = variant.read_text(encoding="utf-8") if variant else apply(name, base)
     lines = difflib.unified_diff(old.splitlines(True), new.splitlines(True), base.name, f"{base.stem}_{name}.py", n=2)
     return notes + "\n" + "".join(lines)
 
