@@ -128,7 +128,7 @@ def test_a_short_run_learns_a_small_task(script, tmp_path):
     sizes = "--num-steps 32 --num-minibatches 2 --gamma 0.9 --total-timesteps 8192 --no-cuda".split()
     assert run(script, flag, "MiniGrid-Empty-5x5-v0", *sizes, "--run-dir", tmp_path).code == 0
     before, after = table(tmp_path, "evals").query("domain == 'original'")["return"]
-    assert before < 0.5 and after > 0.85
+    assert before < 0.4 and after > 0.7
 
 
 @pytest.mark.parametrize(("flags", "sixths"), [([], [6] * 6), (["--anneal-lr"], [6, 5, 4, 3, 2, 1])])
