@@ -92,6 +92,21 @@ def test_workers_are_spread_over_the_gpus(command, monkeypatch):
     assert sorted(lines[0].split()[1] for lines in starts().values()) == ["3", "3", "5", "5"]
 
 
+def test_a_slurm_task_runs_on_a_node_that_cannot_import_the_tools(command, monkeypatch):
+    submitit, pickles = pytest.importorskip("submitit"), []
+
+    def submit_array(jobs):
+        pickles.extend(map(pytest.importorskip("cloudpickle").dumps, jobs))
+        raise RuntimeError("sbatch refuses")
+
+    monkeypatch.setattr(submitit, "SlurmExecutor", lambda *_, **__: mock.Mock(submit_array=submit_array))
+    monkeypatch.setattr(reproduce.shutil, "which", lambda name: name)
+    assert command("--script mine.py --seeds 1 --slurm") == "error: sbatch refuses"
+    requeued = "import pickle, sys; pickle.load(sys.stdin.buffer).checkpoint().result()"
+    subprocess.run([sys.executable, "-I", "-c", requeued], input=pickles[0], check=True)
+    assert list(starts()) == ["1"]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -74,8 +74,10 @@ def run_locally(jobs: list[Job], workers: int) -> Generator[Job]:
 
 def run_on_slurm(jobs: list[Job], partition: str | None, minutes: int, gpus: int, memory_gb: int) -> Generator[Job]:
     """Yields each job as it leaves the queue. Stopping this process cancels the array."""
+    import cloudpickle
     import submitit
 
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a node cannot import this module
     executor = submitit.SlurmExecutor(jobs[0].log.parent / "slurm", max_num_timeout=1000)
     executor.update_parameters(job_name="mp-ppo", partition=partition, time=minutes, mem=f"{memory_gb}G")
     executor.update_parameters(cpus_per_task=1, gpus_per_node=gpus or None, signal_delay_s=20)

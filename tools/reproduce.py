@@ -136,6 +136,8 @@ def main() -> None:
     except (OSError, RuntimeError) as error:  # submitit raises the latter when sbatch refuses a job
         sys.exit(f"error: {error}")
     failed = [f"failed: {job.run_dir} (log: {job.log})" for job in jobs if not job.finished]
+    if failed and args.slurm:
+        failed.append(f"Slurm's own logs are in {args.out / 'logs' / 'slurm'}")
     sys.exit("\n".join(failed) or status)
 
 

@@ -1,0 +1,109 @@
+"""The manual's commands, flags, links and examples are true."""
+
+import argparse
+import dataclasses
+import importlib
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import tyro
+
+import recipe
+from harness import NAMES, ROOT, load, run
+from madeup import domain_run, report, task_run
+
+PAGES = [ROOT / "README.md", ROOT / "recipes" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXTS = [path.read_text(encoding="utf-8").partition("\n--- ")[0] for path in [*PAGES, *recipe.RECIPES.values()]]
+COMMANDS = sorted({line for text in TEXTS for line in re.findall(r"(?m)^ *python (\S+\.py[^#\n]*)", text)})
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def block(name, language):
+    return re.search(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[1]
+
+
+class Parsed(Exception):
+    pass
+
+
+def then_stop(parse):
+    def wrapper(*args, **kwargs):
+        parse(*args, **kwargs)
+        raise Parsed
+
+    return wrapper
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_documented_command_is_accepted(command, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", shlex.split(command))
+    name = Path(shlex.split(command)[0].replace("my_idea", "ppo_gnn_task"))
+    if variant := re.fullmatch(rf"({'|'.join(NAMES)})_(\w+)", name.stem):
+        name.write_text(recipe.apply(variant[2], ROOT / f"{variant[1]}.py"))
+    module = load(name.resolve() if variant else ROOT / name)
+    if hasattr(module, "check_args"):
+        monkeypatch.setattr(module, "check_args", then_stop(module.check_args))
+    elif hasattr(module, "Args"):
+        monkeypatch.setattr(tyro, "cli", then_stop(tyro.cli))
+    else:
+        monkeypatch.setattr(argparse.ArgumentParser, "parse_args", then_stop(argparse.ArgumentParser.parse_args))
+    with pytest.raises(Parsed):
+        module.main()
+
+
+def test_the_reference_lists_each_flag_with_its_default(script):
+    rows = re.findall(r"(?m)^\| `--([\w-]+)` \| (\w+) \| (.*?) \|", page("reference.md"))
+    listed = {flag.replace("-", "_"): x for flag, who, x in rows if who in ("all", script.ENCODER, script.EXPERIMENT)}
+    defaults = dataclasses.asdict(script.Args())
+    assert listed.keys() == defaults.keys()
+    assert f"{defaults['total_timesteps']:,} ({script.EXPERIMENT})" in listed["total_timesteps"]
+    for name, shown in listed.items():
+        if isinstance(defaults[name], bool):
+            assert shown == ("on" if defaults[name] else "off")
+        elif shown.startswith("`"):
+            assert shown == f"`{defaults[name]}`"
+
+
+def test_each_column_and_metric_is_documented(tmp_path):
+    domain_run(tmp_path), task_run(tmp_path)
+    result = report(tmp_path)
+    headers = [",".join(table) for table in (result.scores, result.comparisons, result.paper_tests)]
+    for name in [*headers, *result.scores["metric"]]:
+        assert f"`{name}`" in page("analysis.md")
+    for header in importlib.import_module(NAMES[0]).LOGS.values():
+        assert f"`{header}`" in page("reference.md")
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
+        file = path.parent / target if target else path
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+def test_the_example_that_probes_an_encoder(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format1", tmp_path / "runs" / "first")
+    monkeypatch.chdir(tmp_path)
+    exec(block("reference.md", "python"), names := {})
+    assert names["codes"].shape == (2, 128) and not names["codes"][0].equal(names["codes"][1])
+    assert names["agent"].actor(names["codes"]).equal(names["logits"])
+
+
+def test_the_walk_from_a_copy_to_a_comparison(tmp_path):
+    old, new = (line[1:] for line in block("modify.md", "diff").splitlines())
+    (tmp_path / "my_idea.py").write_text((ROOT / "ppo_gnn_task.py").read_text().replace(old, new))
+    for path in tmp_path / "my_idea.py", ROOT / "ppo_gnn_task.py":
+        flags = "--num-envs 2 --phase-steps 16 --total-timesteps 48 --eval-episodes 1".split()
+        assert run(path, *flags, "--run-dir", tmp_path / "runs" / path.stem).code == 0
+    assert len(load(tmp_path / "my_idea.py").load_agent(tmp_path / "runs" / "my_idea").encoder.graph_layers) == 3
+    assert "my_idea against ppo_gnn_task" in report(tmp_path / "runs", "--baseline", "ppo_gnn_task").text
