@@ -72,7 +72,8 @@ def read_log(path: Path, numbers: list[str], texts: list[str]) -> DataFrame:
             values = table[name].astype("str").str.strip()
         if values.isna().any():
             row = values.isna().idxmax()
-            raise ValueError(f"{path.name}, data row {row + 1}: '{table[name].fillna('')[row]}' is no valid {name}")
+            found = table[name].astype("str").fillna("")[row]
+            raise ValueError(f"{path.name}, data row {row + 1}: '{found}' is no valid {name}")
         table[name] = values
     return table[numbers + texts].reset_index(drop=True)
 

@@ -75,7 +75,8 @@ def test_relational_features_score_the_same_in_every_domain(domain_script, tmp_p
 
 
 def test_a_gif_for_each_evaluated_condition(script, tmp_path):
-    train(script, tmp_path, "--capture-video")
+    slow = ["--env-id", "MiniGrid-Empty-5x5-v0"] * (script.EXPERIMENT == "domain")  # a GoTo episode can end at once
+    train(script, tmp_path, "--capture-video", *slow)
     conditions = table(tmp_path, "evals")[["env_id", "domain"]].drop_duplicates().values
     assert {path.name for path in tmp_path.glob("*.gif")} == {f"{env_id}_{domain}.gif" for env_id, domain in conditions}
     gifs = [Image.open(path) for path in tmp_path.glob("*.gif")]
