@@ -147,7 +147,7 @@ def check_args(args: Args) -> None:
         ("num_minibatches", f"at most half of a rollout's {rollout} steps", lambda x: 2 * x <= rollout),
         ("total_timesteps", f"enough for one update of {rollout} steps", lambda x: x >= rollout),
     ]
-    for names, expected, holds in rules:
+    for names, expected, holds in rules:  # the four scripts have the same rules; a flag that one lacks is skipped
         for name, x in asdict(args).items():
             require(name not in names.split() or holds(x), f"--{name.replace('_', '-')} must be {expected}, not {x}")
     for name in ("phase_steps", "total_timesteps"):
@@ -202,7 +202,7 @@ def make_train_env(args: Args, phase: int) -> gym.Env:
 
 
 def make_eval_env(args: Args, env_id: str, domain: str) -> gym.Env:
-    return make_env(args, env_id)
+    return make_env(args, env_id)  # this experiment has only the original domain
 
 
 # <<< experiment
@@ -213,7 +213,7 @@ def fast_view(world: Any) -> dict:
     offsets, wall = product(range(-3, 4), range(6, -1, -1)), Wall()  # beyond the grid, MiniGrid shows wall
     places = [(x + ahead * dx - right * dy, y + ahead * dy + right * dx) for right, ahead in offsets]
     cells = [world.grid.grid[j * width + i] if 0 <= i < width and 0 <= j < height else wall for i, j in places]
-    cells[3 * 7 + 6] = world.carrying  # the agent's own cell
+    cells[3 * 7 + 6] = world.carrying  # the agent's own cell. An empty cell is None, and is encoded as (1, 0, 0)
     image = np.frombuffer(bytes([n for cell in cells for n in (cell.encode() if cell else (1, 0, 0))]), np.uint8)
     return {"image": image.reshape(7, 7, 3), "direction": world.agent_dir, "mission": world.mission}
 
@@ -339,9 +339,9 @@ def forward_distinct(agent: Agent, views: Tensor) -> tuple[Tensor, Tensor]:
     """Speed: equal views give equal outputs, so each is encoded once, and autograd adds up its repeats' gradients."""
     if not views.is_cpu or any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in agent.modules()):
         return agent(views)  # with those layers an output depends on chance, or on the rest of the batch
-    rows, rng_state = views.flatten(1).numpy(), torch.get_rng_state()
+    rows, rng_state = views.flatten(1).numpy(), torch.get_rng_state()  # below, "V" compares a row as one run of bytes
     _, first, inverse = np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True)
-    logits, values = agent(views[np.resize(first, len(first) + -len(first) % 16)])  # each new size builds kernels
+    logits, values = agent(views[np.resize(first, len(first) + -len(first) % 16)])  # pad: each new size builds kernels
     if not rng_state.equal(torch.get_rng_state()):
         return agent(views)  # it drew random numbers all the same: dropout called as a function, say
     return logits.index_select(0, torch.as_tensor(inverse)), values.index_select(0, torch.as_tensor(inverse))
@@ -367,7 +367,7 @@ def gae(args: Args, rewards: Array, values: Array, next_values: Array, terminate
 def collect_rollout(args: Args, agent: Agent, envs: list, views: list, steps: int, rng: Generator) -> tuple:
     """Play `steps` steps in each environment from `views`, which moves along. Returns a Batch, and ended episodes."""
     rewards, values, log_probs = np.zeros((3, steps, len(envs)), np.float32)
-    terminated, ended = np.zeros((2, steps, len(envs)), bool)
+    terminated, ended = np.zeros((2, steps, len(envs)), bool)  # ended: terminated, or cut by the time limit
     policy, seen, actions, timeout_views, episodes = partial(consult, agent, known={}), [], [], [], []
     for t in range(steps):
         seen += views
@@ -394,7 +394,7 @@ def ppo_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, 
     logits, values = forward_distinct(agent, batch.views)
     log_policy = logits.log_softmax(1)
     log_ratio = log_policy.gather(1, batch.actions[:, None]).squeeze(1) - batch.log_probs
-    ratio = log_ratio.exp()
+    ratio = log_ratio.exp()  # the action's probability now, over its probability when it was played
     spread = batch.advantages.std() if len(ratio) > 1 else 0  # a phase can end on a rollout of one step
     advantages = (batch.advantages - batch.advantages.mean()) / (spread + 1e-8)
     clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
