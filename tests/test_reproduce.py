@@ -1,4 +1,4 @@
-"""The launcher, mostly on a stand-in for a training script that starts in no time. CI also runs the smoke suite."""
+"""The launcher, mostly on a stand-in for a training script. CI also runs the smoke suite."""
 
 import os
 import shlex
@@ -14,49 +14,47 @@ import pytest
 import launch
 import reproduce
 from harness import ROOT, load
+from studies import STAND_IN, finished, launcher, starts
 
-STAND_IN = """
-import os, pathlib, sys, time
-folder, seed = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--run-dir", "--seed"))
-os.makedirs(folder, exist_ok=True)
-with open(f"{folder}/starts", "a") as file:
-    print(os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), *sys.argv[1:], file=file)
-time.sleep(300 * ("--hang" in sys.argv))
-if pathlib.Path(f"fail-{seed}").exists():
-    sys.exit("it went wrong")
-pathlib.Path(folder, "finished").touch()
+TYRO = """
+import tyro
+def main(gamma: float = 0.9): ...
+tyro.cli(main, args={})
 """
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
-    """Runs the launcher in a folder that holds mine.py and an analysis that does nothing. Returns its exit status."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(reproduce, "signal", mock.Mock())
-    Path("mine.py").write_text(STAND_IN)
-    Path("analyze.py").touch()
-
-    def call(line):
-        monkeypatch.setattr(reproduce, "ROOT", tmp_path if "--script" in line else ROOT)
-        monkeypatch.setattr(sys, "argv", ["reproduce.py", *line.split()])
-        try:
-            reproduce.main()
-        except SystemExit as stop:
-            return stop.code
-
-    return call
+    return launcher(tmp_path, monkeypatch)
 
 
-def starts():
-    return {path.parent.name[-1]: path.read_text().splitlines() for path in Path("runs/mine").glob("*/starts")}
+@pytest.fixture
+def slurm(monkeypatch):
+    """Takes the place of sbatch. Unless a test says otherwise, no job ever starts."""
+    executor = mock.Mock()
+    executor.submit_array = lambda jobs: [mock.Mock(job_id=f"7_{i}") for i in range(len(jobs))]
+    monkeypatch.setattr(pytest.importorskip("submitit"), "SlurmExecutor", lambda *_, **__: executor)
+    monkeypatch.setattr(reproduce.shutil, "which", lambda name: name)
+    return executor
 
 
-@pytest.mark.parametrize(("suite", "count"), [("paper", 40), ("invariance", 70), ("continual", 20), ("smoke", 8)])
-def test_a_dry_run_prints_valid_commands_and_writes_nothing(command, capsys, monkeypatch, suite, count):
+def causes(message):
+    return [line.partition(": ")[2] for line in message.splitlines() if line.startswith("why ")]
+
+
+@pytest.mark.parametrize(
+    ("suite", "count"), [("paper", 40), ("invariance", 70), ("continual", 20), ("smoke", 8)]
+)
+def test_a_dry_run_prints_valid_commands_and_writes_nothing(
+    command, capsys, monkeypatch, suite, count
+):
     command(f"{suite} --dry-run")
     *runs, analysis = map(shlex.split, capsys.readouterr().out.splitlines())
-    assert len({run[-2] for run in runs}) == count and "analyze.py" in analysis[1] and not Path("runs").exists()
-    reproduce.write_snapshots(reproduce.plan_suite(reproduce.parse_args())[1])
+    assert len({run[-2] for run in runs}) == count
+    assert "analyze.py" in analysis[1]
+    assert not Path("runs").exists()
+
+    reproduce.write_snapshots(reproduce.plan_suite(reproduce.parse_args()).snapshots)
     for _, script, *flags in (run for run in runs if run[-2].endswith("__2")):
         monkeypatch.setattr(sys, "argv", [script, *flags])
         assert load(Path(script).resolve()).parse_args().seed == 2
@@ -66,11 +64,53 @@ def test_a_failed_run_stops_no_other_and_only_it_is_started_again(command):
     Path("fail-2").touch()
     message = command("--script mine.py --seeds 1-2,4 -- --heads 4")
     (log,) = Path("runs/mine/logs").glob("*__2.log")
-    assert message.count("failed") == 1 and str(log) in message and "it went wrong" in log.read_text()
+    assert message.count("failed") == 1 and str(log) in message
+    assert "it went wrong" in log.read_text()
+
     Path("fail-2").unlink()
     assert command("--script mine.py --seeds 1-2,4 -- --heads 4") == 0
     assert {seed: len(lines) for seed, lines in starts().items()} == {"1": 1, "2": 2, "4": 1}
     assert "--heads 4 --seed 2" in starts()["2"][1] and starts()["2"][1].endswith("--resume")
+
+
+def test_each_distinct_cause_is_shown_once(command):
+    for seed in 1, 3, 4:
+        Path(f"fail-{seed}").write_text("sys.exit(f'error: {folder} is full')")
+    Path("fail-2").touch()
+    message = command("--script mine.py")
+    assert causes(message) == ["error: RUN_DIR is full", "it went wrong"]
+    assert "__1 and 2 more" in message and message.count("failed: ") == 4
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("sys.exit('error: bad gamma\\nsee --help')", "error: bad gamma"),
+        ("raise ValueError('no room\\nat all')", "ValueError: no room"),
+        ("try: 1 / 0\nexcept Exception: {}['key']", "KeyError: 'key'"),
+        ("import atexit; atexit.register(int, 'x'); 1 / 0", "ZeroDivisionError: division by zero"),
+        ("print('error: old news'); os.kill(os.getpid(), 9)", "killed by signal 9, often for"),
+        ("print('50%', end=''); os.kill(os.getpid(), 15)", "killed by signal 15 (Terminated"),
+        ("sys.exit(3)", "exit status 3, with no message"),
+        ("sys.exit(0)", "the script ended without writing the file 'finished'"),
+        ("os.write(2, b'bad \\xff byte'); sys.exit(1)", "bad \ufffd byte"),
+    ],
+)
+def test_the_cause_is_that_of_the_latest_attempt(command, code, cause):
+    Path("fail-1").write_text("sys.exit('error: an earlier one')")
+    command("--script mine.py --seeds 1")
+    Path("fail-1").write_text(code)
+    (shown,) = causes(command("--script mine.py --seeds 1"))
+    assert shown.startswith(cause)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_the_message_is_taken_out_of_tyros_box(command, monkeypatch, encoding):
+    unknown = [f"--unknown-flag-{i}" for i in range(9)]  # enough for several lines
+    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+    Path("fail-1").write_text(TYRO.format(unknown))
+    message = command("--script mine.py --seeds 1")
+    assert causes(message) == [f"Unrecognized options: {', '.join(unknown)}"]
 
 
 def test_other_code_or_flags_get_other_folders(command):
@@ -78,61 +118,131 @@ def test_other_code_or_flags_get_other_folders(command):
     command("--script mine.py --seeds 1 -- --heads 2")
     Path("mine.py").write_text(STAND_IN + "# edited")
     command("--script mine.py --seeds 1")
-    assert len(list(Path("runs/mine").glob("*/finished"))) == 3
+    assert len(finished()) == 3
 
 
 def test_an_edit_during_a_sweep_does_not_reach_it(command):
-    Path("mine.py").write_text(STAND_IN + "pathlib.Path('mine.py').write_text('raise SystemExit(1)')")
-    assert command("--script mine.py --seeds 1-3 --workers 1") == 0 and len(starts()) == 3
+    Path("mine.py").write_text(STAND_IN + "pathlib.Path('mine.py').write_text('1 / 0')")
+    assert command("--script mine.py --seeds 1-3 --workers 1") == 0
+    assert len(starts()) == 3
 
 
 def test_workers_are_spread_over_the_gpus(command, monkeypatch):
     monkeypatch.setattr(launch, "visible_gpus", lambda: ["3", "5"])
-    command("--script mine.py --seeds 1-4 --workers 4")
+    command("--script mine.py --seeds 1-4 --workers 9999999999")
     assert sorted(lines[0].split()[1] for lines in starts().values()) == ["3", "3", "5", "5"]
 
 
-def test_a_slurm_task_runs_on_a_node_that_cannot_import_the_tools(command, monkeypatch):
-    submitit, pickles = pytest.importorskip("submitit"), []
+def test_a_tilde_is_the_home_folder(command, monkeypatch):
+    home = Path("home").absolute()
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    Path("mine.py").rename(home / "mine.py")
+    assert command("--script=~/mine.py --seeds 1 --out=~/x --pack=~/x.zip") == 0
+    assert list(home.glob("x/*/finished")) and (home / "x.zip").exists()
+    assert not Path("~").exists()
+
+
+@pytest.mark.parametrize("name", ["-x", "~"])
+def test_a_folder_with_an_odd_name_reaches_the_script_as_that_folder(name):
+    assert reproduce.user_path(f"./{name}") == Path.cwd() / name
+
+
+def test_a_slurm_task_runs_on_a_node_that_cannot_import_the_tools(command, slurm):
+    pickles = []
 
     def submit_array(jobs):
         pickles.extend(map(pytest.importorskip("cloudpickle").dumps, jobs))
         raise RuntimeError("sbatch refuses")
 
-    monkeypatch.setattr(submitit, "SlurmExecutor", lambda *_, **__: mock.Mock(submit_array=submit_array))
-    monkeypatch.setattr(reproduce.shutil, "which", lambda name: name)
+    slurm.submit_array = submit_array
+    Path("my_envs.py").touch()
+    Path("mine.py").write_text("import my_envs" + STAND_IN)
     assert command("--script mine.py --seeds 1 --slurm") == "error: sbatch refuses"
+
     requeued = "import pickle, sys; pickle.load(sys.stdin.buffer).checkpoint().result()"
     subprocess.run([sys.executable, "-I", "-c", requeued], input=pickles[0], check=True)
-    assert list(starts()) == ["1"]
+    assert len(finished()) == 1
+
+
+def test_a_slurm_job_that_never_starts_is_not_given_an_old_cause(command, slurm, monkeypatch):
+    Path("fail-1").touch()
+    command("--script mine.py --seeds 1")
+    monkeypatch.setattr(launch, "left_the_queue", lambda job_ids: job_ids)
+    monkeypatch.setattr(launch, "time", mock.Mock())
+    (cause,) = causes(command("--script mine.py --seeds 1 --slurm"))
+    assert "cancelled or lost" in cause
+
+
+@pytest.mark.parametrize(
+    ("squeue", "left"),
+    [
+        ('case "$*" in *--all*) echo 7_0;; esac', {"7_1"}),  # a hidden partition
+        ('[ -n "$SQUEUE_STATES" ] || echo 7_0', {"7_1"}),
+        ("exit 1", set()),
+    ],
+)
+def test_no_queued_job_is_taken_to_have_ended(tmp_path, monkeypatch, squeue, left):
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\n{squeue}\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SQUEUE_STATES", "running")
+    assert launch.left_the_queue({"7_0", "7_1"}) == left
+
+
+def test_the_limits_on_seeds_are_inclusive():
+    assert len(reproduce.seed_list("1-10000,5-9")) == 10_000
+    assert reproduce.seed_list("4294967295,0") == [0, 2**32 - 1]
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("smoke --seeds 5-1", "not a list of seeds"),
+        ("smoke --seeds 1-9999999999", "10,000 runs"),
+        (f"smoke --seeds 1-{10**30}", "10,000 runs"),
+        ("smoke --seeds 1-2501", "10,004 runs"),
+        ("smoke --seeds 4294967296", "2**32 - 1"),
+        ("smoke " + " ".join(f"--grid x{i}=1,2" for i in range(40)), "10,000 runs"),
         ("smoke --workers 0", "--workers"),
+        ("smoke --out=~nobody-at-all/x", "unknown user"),
+        ("smoke --pack runs", ".zip"),
         ("smoke -- --seed 3", "--seed is set for each run"),
+        ("smoke -- --run_dir=x", "--run-dir is set for each run"),
+        ("smoke --grid seed=1,2", "--seed is set for each run"),
+        ("smoke --grid resume=true,false", "--resume is set for each run"),
+        ("smoke --grid gamma", "not FLAG=A,B"),
+        ("smoke --grid gamma=1,", "not FLAG=A,B"),
+        ("smoke --grid ../x=1", "not FLAG=A,B"),
+        ("smoke --grid gamma=1,1", "a value twice"),
+        ("smoke --grid 'gamma=1 --seed 3'", "a flag among its values"),
+        ("smoke --grid ent-coef=1 --grid ent_coef=2", "ent-coef twice"),
+        ("smoke --grid gamma=0,1 -- --gamma=1", "both in --grid and after --"),
+        ("smoke --grid cuda=true,false -- --no-cuda", "both in --grid and after --"),
         ("--script typo.py", "typo.py"),
     ],
 )
 def test_bad_input(command, capsys, line, cause):
     status = command(line)
-    assert status and cause in f"{status} {capsys.readouterr().err}" and not Path("runs").exists()
+    assert status and cause in f"{status} {capsys.readouterr().err}"
+    assert not Path("runs").exists()
 
 
 def test_ctrl_c_leaves_no_process_behind(command):
     flags = "--script mine.py --seeds 1-3 --workers 2 -- --hang".split()
-    launcher = subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, ROOT / "tools" / "reproduce.py", *flags],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+        # a background job inherits "ignore"
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while launcher.poll() is None and sum(map(len, starts().values())) < 2:
+    while process.poll() is None and sum(map(len, starts().values())) < 2:
         time.sleep(0.1)
-    launcher.send_signal(signal.SIGINT)
-    printed = launcher.communicate(timeout=60)[1]
-    assert launcher.returncode and b"stopped" in printed and b"Traceback" not in printed and len(starts()) == 2
+    process.send_signal(signal.SIGINT)
+
+    printed = process.communicate(timeout=60)[1]
+    assert process.returncode and b"stopped" in printed and b"Traceback" not in printed
+    assert len(starts()) == 2
     for lines in starts().values():
         with pytest.raises(ProcessLookupError):
             os.kill(int(lines[0].split()[0]), 0)

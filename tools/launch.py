@@ -1,13 +1,20 @@
 """Run a list of training jobs to their end, on this machine or as a Slurm job array."""
 
 import os
+import shlex
 import subprocess
 import sys
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+# The launcher's own lines in a job's log. They part one attempt from the next.
+ATTEMPT = "==== attempt: "
+EXIT = "==== exit status: "
+# A log is up to date, and in UTF-8 whatever the locale.
+LOG_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 
 
 @dataclass
@@ -19,7 +26,8 @@ class Job:
     @property
     def command(self) -> list[str]:
         """The same command starts the run and resumes it."""
-        return [sys.executable, str(self.script), *self.flags, "--run-dir", str(self.run_dir), "--resume"]
+        where = ["--run-dir", str(self.run_dir), "--resume"]
+        return [sys.executable, str(self.script), *self.flags, *where]
 
     @property
     def log(self) -> Path:
@@ -29,67 +37,118 @@ class Job:
     def finished(self) -> bool:
         return (self.run_dir / "finished").exists()
 
-    def start(self, **variables: str) -> subprocess.Popen:
+    def note(self, line: str) -> None:
         with open(self.log, "ab") as log:
-            environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
-            return subprocess.Popen(self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+            log.write(os.fsencode(f"\n{line}\n"))  # a progress bar leaves its line open
+
+    def start(self, **variables: str) -> subprocess.Popen:
+        self.note(ATTEMPT + shlex.join(self.command))
+        with open(self.log, "ab") as log:
+            return subprocess.Popen(
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | LOG_VARIABLES | variables,
+            )
 
     def __call__(self) -> None:
         """What a Slurm task does."""
-        if self.start().wait():
+        status = self.start().wait()
+        self.note(f"{EXIT}{status}")
+        if status:
             raise RuntimeError(f"the run failed; see {self.log}")
 
     def checkpoint(self) -> Any:
-        """With this method, submitit requeues a job that is pre-empted or out of time. The run saves its own state."""
+        """Lets submitit requeue a job that is out of time. The run saves its own state."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
 
 
+class Running(NamedTuple):
+    job: Job
+    process: subprocess.Popen
+
+
 def visible_gpus() -> list[str]:
     import torch
 
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+    count = torch.cuda.device_count()
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return listed.split(",")[:count]
+    return [str(index) for index in range(count)]
 
 
 def run_locally(jobs: list[Job], workers: int) -> Generator[Job]:
     """Yields each job as it ends, however it ends. Each worker keeps to one GPU."""
-    waiting, gpus = list(jobs), visible_gpus()
-    running: dict[int, tuple[Job, subprocess.Popen]] = {}
+    waiting = list(jobs)
+    gpus = visible_gpus()
+    running: dict[int, Running] = {}  # by worker
     try:
         while waiting or running:
-            for worker in range(workers):
-                if worker in running and running[worker][1].poll() is not None:
-                    yield running.pop(worker)[0]
-                if worker not in running and waiting:
-                    job, gpu = waiting.pop(0), {"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)]} if gpus else {}
-                    running[worker] = job, job.start(**gpu)
-            time.sleep(0.2)
+            ended = []
+            for worker, (job, process) in list(running.items()):
+                if process.poll() is not None:
+                    job.note(f"{EXIT}{process.returncode}")
+                    ended.append(job)
+                    del running[worker]
+
+            for worker in range(min(workers, len(jobs))):
+                if waiting and worker not in running:
+                    job = waiting.pop(0)
+                    variables = {}
+                    if gpus:
+                        variables["CUDA_VISIBLE_DEVICES"] = gpus[worker % len(gpus)]
+                    running[worker] = Running(job, job.start(**variables))
+
+            yield from ended  # only now, so that no worker waits for the caller
+            time.sleep(0.1)
     finally:
         for _, process in running.values():
             process.kill()  # safe at any moment: a run goes on from its last checkpoint
             process.wait()
 
 
-def run_on_slurm(jobs: list[Job], partition: str | None, minutes: int, gpus: int, memory_gb: int) -> Generator[Job]:
+def left_the_queue(job_ids: set[str]) -> set[str]:
+    """Asks squeue, because submitit needs sacct to notice a job that died without a result."""
+    # Without --all it omits hidden partitions, and SQUEUE_* variables filter its list.
+    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+    variables = {name: x for name, x in os.environ.items() if not name.startswith("SQUEUE_")}
+    queue = subprocess.run(command, capture_output=True, text=True, env=variables)
+    if queue.returncode:
+        return set()  # a busy controller is no sign that the jobs have ended
+    return job_ids - set(queue.stdout.split())
+
+
+def run_on_slurm(
+    jobs: list[Job], partition: str | None, minutes: int, gpus: int, memory_gb: int
+) -> Generator[Job]:
     """Yields each job as it leaves the queue. Stopping this process cancels the array."""
     import cloudpickle
     import submitit
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a node cannot import this module
     executor = submitit.SlurmExecutor(jobs[0].log.parent / "slurm", max_num_timeout=1000)
-    executor.update_parameters(job_name="mp-ppo", partition=partition, time=minutes, mem=f"{memory_gb}G")
-    executor.update_parameters(cpus_per_task=1, gpus_per_node=gpus or None, signal_delay_s=20)
-    queued = {task.job_id: job for task, job in zip(executor.submit_array(jobs), jobs, strict=True)}
+    executor.update_parameters(
+        job_name="mp-ppo",
+        partition=partition,
+        time=minutes,
+        mem=f"{memory_gb}G",
+        cpus_per_task=1,
+        gpus_per_node=gpus or None,
+        signal_delay_s=20,
+    )
+
+    for job in jobs:
+        job.note(ATTEMPT + "submitted to Slurm")  # it may never start
+    tasks = executor.submit_array(jobs)
+    queued = {task.job_id: job for task, job in zip(tasks, jobs, strict=True)}
     try:
         while queued:
             time.sleep(5)
-            # squeue, because submitit's own wait needs sacct to notice a job that died without a result
-            queue = subprocess.run(["squeue", "--me", "--array", "-h", "-o", "%i"], capture_output=True, text=True)
-            if queue.returncode == 0:  # a busy controller is no sign that the jobs have ended
-                for job_id in queued.keys() - set(queue.stdout.split()):
-                    yield queued.pop(job_id)
+            for job_id in left_the_queue(set(queued)):
+                yield queued.pop(job_id)
     finally:
         if queued:
             subprocess.run(["scancel", *queued])

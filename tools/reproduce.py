@@ -1,14 +1,21 @@
-"""Train a grid of runs, then analyse it. Started again, it skips finished runs and resumes the others.
+"""Train a grid of runs, then analyse it. Started again, it goes on where it stopped.
 
-python tools/reproduce.py paper                                     a suite, with both encoders
-python tools/reproduce.py --script mine.py --seeds 1-10 -- --heads 4    your own script, with its flags
-python tools/reproduce.py paper --slurm --partition gpu --gpus 1    as a Slurm job array
+A suite, with both encoders:
+    python tools/reproduce.py paper
+Your own script, with its flags:
+    python tools/reproduce.py --script mine.py --seeds 1-10 -- --heads 4
+Every combination of some flags' values:
+    python tools/reproduce.py --script mine.py --grid gamma=0.9,0.99 --grid norm-adv=true,false
+As a Slurm job array:
+    python tools/reproduce.py paper --slurm --partition gpu --gpus 1
 """
 
 import argparse
 import contextlib
+import glob
 import hashlib
 import importlib.util
+import math
 import os
 import re
 import shlex
@@ -16,81 +23,213 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
+import failures
+import pack
 import recipe
+from grid import Axis, Combination, clash, combinations, parse_axis
 from launch import Job, run_locally, run_on_slurm
-from suites import SUITES
+from own_modules import own_modules
+from suites import SUITES, Entry
 
 ROOT = Path(__file__).resolve().parent.parent
-Plan = tuple[list[Job], dict[Path, bytes]]  # the jobs, and the content of each script snapshot that they run
+MAX_RUNS = 10_000
+MAX_SEED = 2**32 - 1
 
 
+# ==== The command line ============================================================================
 def seed_list(text: str) -> list[int]:
-    spans = [re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip()) for part in text.split(",")]
-    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
-    if not all(ranges):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of seeds such as 1-5 or 1,3,8-10")
-    return sorted({seed for seeds in ranges for seed in seeds})
+    seeds: set[int] = set()
+    for part in text.split(","):
+        span = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
+        listed = range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0)
+        if not listed:
+            problem = f"{text!r} is not a list of seeds such as 1-5 or 1,3,8-10"
+            raise argparse.ArgumentTypeError(problem)
+
+        seeds.update(listed[: MAX_RUNS + 1])  # enough to tell that there are too many
+        if len(seeds) > MAX_RUNS:
+            raise argparse.ArgumentTypeError(f"the limit is {MAX_RUNS:,} runs at a time")
+        if listed[-1] > MAX_SEED:
+            raise argparse.ArgumentTypeError(f"a seed is at most 2**32 - 1, not {listed[-1]}")
+    return sorted(seeds)
+
+
+def user_path(text: str) -> Path:
+    """A shell leaves the ~ of --out=~/x alone."""
+    expanded = os.path.expanduser(text)
+    if re.match(r"~[^/]*/", expanded):
+        raise argparse.ArgumentTypeError(f"{text!r} starts in an unknown user's home")
+    path = Path(expanded)
+    if str(path).startswith(("-", "~")):
+        return path.absolute()  # or a script would take it for a flag, or for a home folder
+    return path
+
+
+def make_parser() -> argparse.ArgumentParser:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("suite", nargs="?", choices=SUITES)
+    what.add_argument("--script", type=user_path, help="sweep this script; its flags go after --")
+
+    add = parser.add_argument
+    add("--seeds", type=seed_list, help="such as 1-10 or 1,3,8 (default: 1-5, and 1-2 for smoke)")
+    add(
+        "--grid",
+        type=parse_axis,
+        action="append",
+        default=[],
+        metavar="FLAG=A,B",
+        help="run each of these values; repeat it for every combination",
+    )
+    add("--out", type=user_path, help="folder for the runs and the report (default: runs/SUITE)")
+    add(
+        "--pack",
+        type=user_path,
+        metavar="FILE.zip",
+        help="skip the runs that this zip holds, add the others as they finish, and analyse it",
+    )
+    add("--workers", type=int, default=cores, help="local runs at a time (default: one a core)")
+    add("--dry-run", action="store_true", help="print the commands, and change nothing")
+    add("--slurm", action="store_true", help="submit a Slurm job array, and wait for it")
+    add("--partition", help="Slurm partition (default: the cluster's)")
+    add("--time", type=int, default=120, help="minutes for a Slurm job; past them it is requeued")
+    add("--gpus", type=int, default=0, help="GPUs for each Slurm job")
+    add("--memory", type=int, default=4, help="GB for each Slurm job")
+    return parser
+
+
+def complaint(args: argparse.Namespace) -> str | None:
+    if min(args.workers, args.time, args.memory) < 1 or args.gpus < 0:
+        return "--workers, --time and --memory must be 1 or more, and --gpus 0 or more"
+    if args.pack and args.pack.suffix != ".zip":
+        return f"--pack needs a name that ends in .zip, not {args.pack}"
+
+    runs = len(args.seeds) * math.prod(len(axis.values) for axis in args.grid)
+    if args.suite:
+        runs *= 2 * len(SUITES[args.suite])
+    if runs > MAX_RUNS:
+        return f"that makes {runs:,} runs; the limit is {MAX_RUNS:,} runs at a time"
+
+    if args.slurm and not args.dry_run:
+        if not (importlib.util.find_spec("submitit") and shutil.which("sbatch")):
+            return "--slurm needs Slurm's sbatch on the PATH, and a package: pip install submitit"
+    return clash(args.grid, args.flags)
 
 
 def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("suite", nargs="?", choices=SUITES)
-    what.add_argument("--script", type=Path, help="sweep this script over the seeds; its flags go after --")
-    parser.add_argument("--seeds", type=seed_list, help="such as 1-10 or 1,3,8 (default: 1-5, and 1-2 for smoke)")
-    parser.add_argument("--out", type=Path, help="folder for the runs and the report (default: runs/SUITE)")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    parser.add_argument("--workers", type=int, default=cores, help="local runs at a time (default: one for each core)")
-    parser.add_argument("--dry-run", action="store_true", help="print the commands, and change nothing")
-    parser.add_argument("--slurm", action="store_true", help="submit a Slurm job array, and wait for it")
-    parser.add_argument("--partition", help="Slurm partition (default: the cluster's)")
-    parser.add_argument("--time", type=int, default=120, help="minutes for a Slurm job; past them it is requeued")
-    parser.add_argument("--gpus", type=int, default=0, help="GPUs for each Slurm job")
-    parser.add_argument("--memory", type=int, default=4, help="GB for each Slurm job")
+    parser = make_parser()
     argv = sys.argv[1:]
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut])
     args.flags = argv[cut + 1 :]
     args.seeds = args.seeds or seed_list("1-2" if args.suite == "smoke" else "1-5")
     args.out = args.out or Path("runs", args.suite or args.script.stem)
-    if min(args.workers, args.time, args.memory) < 1 or args.gpus < 0:
-        parser.error("--workers, --time and --memory must be 1 or more, and --gpus 0 or more")
-    if taken := {flag.split("=")[0].replace("_", "-") for flag in args.flags} & {"--seed", "--run-dir"}:
-        parser.error(f"{min(taken)} is set for each run; use --seeds and --out")
-    if args.slurm and not args.dry_run and not (importlib.util.find_spec("submitit") and shutil.which("sbatch")):
-        parser.error("--slurm needs Slurm's sbatch on the PATH, and a package: pip install submitit")
+    if problem := complaint(args):
+        parser.error(problem)
     return args
+
+
+# ==== The plan ====================================================================================
+class Plan(NamedTuple):
+    jobs: list[Job]
+    snapshots: dict[Path, bytes]  # the content of each script and module that the jobs run
+
+
+class Variant(NamedTuple):
+    """The runs that differ only in their seed."""
+
+    name: str
+    flags: list[str]
+    script: Path  # where the snapshot lies
+    source: bytes
+    modules: dict[str, bytes]  # by path, relative to the script's folder
 
 
 def fingerprint(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 
 
-def plan_suite(args: argparse.Namespace) -> Plan:
-    jobs, snapshots = [], {}
+def folder_name(*parts: str) -> str:
+    return "__".join(part for part in parts if part)
+
+
+def plan_seeds(args: argparse.Namespace, variants: list[Variant]) -> Plan:
+    plan = Plan([], {})
+    for variant in variants:
+        plan.snapshots[variant.script] = variant.source
+        for file, source in variant.modules.items():
+            plan.snapshots[variant.script.parent / file] = source
+
+    for seed in args.seeds:  # seed by seed, so that a part is a whole small study
+        for variant in variants:
+            flags = [*variant.flags, "--seed", str(seed)]
+            plan.jobs.append(Job(variant.script, flags, args.out / f"{variant.name}__{seed}"))
+    return plan
+
+
+def suite_variants(
+    args: argparse.Namespace, entry: Entry, encoder: str, grid: Sequence[Axis]
+) -> list[Variant]:
+    original = ROOT / f"ppo_{encoder}_{entry.experiment}.py"
+    stem = original.stem
+    source = original.read_bytes()
+    if entry.recipe:
+        stem += f"_{entry.recipe}"
+        source = recipe.apply(entry.recipe, original).encode()
+    script = args.out / "scripts" / f"{stem}.py"
+
+    variants = []
+    for combination in combinations(grid):
+        name = folder_name(stem, entry.label, combination.label)
+        if extra := [*args.flags, *combination.flags]:
+            name += f"-{fingerprint(extra)}"
+        flags = [*entry.flags.split(), *extra]
+        variants.append(Variant(name, flags, script, source, own_modules(original, source, flags)))
+    return variants
+
+
+def plan_suite(args: argparse.Namespace, grid: Sequence[Axis] = ()) -> Plan:
+    variants = []
     for entry in SUITES[args.suite]:
         for encoder in ("cnn", "gnn"):
-            source = ROOT / f"ppo_{encoder}_{entry.experiment}.py"
-            script = args.out / "scripts" / (f"{source.stem}_{entry.recipe}.py" if entry.recipe else source.name)
-            snapshots[script] = recipe.apply(entry.recipe, source).encode() if entry.recipe else source.read_bytes()
-            name = f"{script.stem}__{entry.label}" + (f"-{fingerprint(args.flags)}" if args.flags else "")
-            for seed in args.seeds:
-                flags = [*entry.flags.split(), *args.flags, "--seed", str(seed)]
-                jobs.append(Job(script, flags, args.out / f"{name}__{seed}"))
-    return sorted(jobs, key=lambda job: int(job.flags[-1])), snapshots  # seed by seed: a part is a whole small study
+            variants += suite_variants(args, entry, encoder, grid)
+    return plan_seeds(args, variants)
 
 
-def plan_sweep(args: argparse.Namespace) -> Plan:
-    """Other code or other flags get other folders, so earlier runs are neither overwritten nor taken for these."""
+def sweep_variant(args: argparse.Namespace, source: bytes, combination: Combination) -> Variant:
+    flags = [*args.flags, *combination.flags]
+    modules = own_modules(args.script, source, flags)
+
+    # Version 1.0 took no snapshot of modules, and left them out of its folders' names.
+    plain = folder_name(args.script.stem, combination.label, fingerprint(source, flags))
+    if modules and any(args.out.glob(f"{glob.escape(plain)}__*")):
+        print(
+            f"note: {plain} began with no snapshot of {', '.join(modules)}, so edits there "
+            "reach its runs; a new --out takes one",
+            file=sys.stderr,
+        )
+        modules = {}
+
+    code = [source, *modules.items()]
+    name = folder_name(args.script.stem, combination.label, fingerprint(*code, flags))
+    script = args.out / "scripts" / fingerprint(*code) / args.script.name
+    return Variant(name, flags, script, source, modules)
+
+
+def plan_sweep(args: argparse.Namespace, grid: Sequence[Axis] = ()) -> Plan:
+    """Other code or flags get other folders, so that earlier runs are never taken for these."""
     source = args.script.read_bytes()
-    script = args.out / "scripts" / fingerprint(source) / args.script.name
-    name = f"{script.stem}__{fingerprint(source, args.flags)}"
-    jobs = [Job(script, [*args.flags, "--seed", str(seed)], args.out / f"{name}__{seed}") for seed in args.seeds]
-    return jobs, {script: source}
+    variants = [sweep_variant(args, source, combination) for combination in combinations(grid)]
+    return plan_seeds(args, variants)
 
 
 def write_snapshots(snapshots: dict[Path, bytes]) -> None:
@@ -98,47 +237,93 @@ def write_snapshots(snapshots: dict[Path, bytes]) -> None:
     for path, source in snapshots.items():
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.with_suffix(".partial").write_bytes(source)
-            path.with_suffix(".partial").replace(path)
+            partial = path.with_suffix(".partial")
+            partial.write_bytes(source)
+            partial.replace(path)
         elif path.read_bytes() != source:
-            print(f"note: going on with {path}, which is older than your script; a new --out takes the new code")
+            print(
+                f"note: going on with {path}, which is older than your script; "
+                "a new --out takes the new code"
+            )
 
 
-def train(args: argparse.Namespace, jobs: list[Job]) -> None:
+# ==== The study ===================================================================================
+def train(args: argparse.Namespace, jobs: list[Job], zip_file: Path | None = None) -> None:
     todo = [job for job in jobs if not job.finished]
-    print(f"{len(jobs)} runs in {args.out}, {len(jobs) - len(todo)} of them finished", flush=True)
+    done = len(jobs) - len(todo)
+    print(f"{len(jobs)} runs in {args.out}, {done} of them finished", flush=True)
     if not todo:
         return
+
     todo[0].log.parent.mkdir(exist_ok=True)
     if args.slurm:
         ended = run_on_slurm(todo, args.partition, args.time, args.gpus, args.memory)
     else:
         ended = run_locally(todo, args.workers)
     with contextlib.closing(ended):
-        for _ in tqdm(ended, total=len(jobs), initial=len(jobs) - len(todo), unit="run", smoothing=0):
-            pass
+        for job in tqdm(ended, total=len(jobs), initial=done, unit="run", smoothing=0):
+            if zip_file and job.finished:
+                pack.add_finished(zip_file, jobs, ROOT / "analyze.py")
+
+
+def unpacked(args: argparse.Namespace, jobs: list[Job]) -> list[Job]:
+    held = pack.held(args.pack) if args.pack else set()
+    return [job for job in jobs if job.run_dir.name not in held]
+
+
+def analysis_command(args: argparse.Namespace) -> list[str]:
+    paths = [args.out]
+    if args.pack and (args.pack.exists() or args.dry_run):
+        held = pack.held(args.pack)  # each run is read once, and from the zip if it is there
+        folders = sorted(config.parent for config in args.out.rglob("config.json"))
+        paths = [args.pack, *(folder for folder in folders if folder.name not in held)]
+    command = [sys.executable, ROOT / "analyze.py", *paths, "--out", args.out / "report"]
+    return [str(word) for word in command]
+
+
+def problems(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
+    jobs = unpacked(args, jobs)
+    lines = failures.describe([job for job in jobs if not job.finished])
+    if lines and args.slurm:
+        lines.append(f"Slurm's own logs are in {args.out / 'logs' / 'slurm'}")
+    if args.pack:
+        lines += [f"not in {args.pack}: {job.run_dir}" for job in jobs if job.finished]
+    return lines
+
+
+def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
+    """Trains and analyses. Returns what went wrong, or else the analysis's exit status."""
+    jobs = unpacked(args, plan.jobs)
+    skipped = len(plan.jobs) - len(jobs)
+    write_snapshots(plan.snapshots)
+    if args.pack:
+        print(f"{args.pack} holds {skipped} of the {len(plan.jobs)} runs")
+        pack.warn_of_other_code(args.pack, plan.jobs)
+        pack.add_finished(args.pack, jobs, ROOT / "analyze.py")
+
+    train(args, jobs, args.pack)
+
+    status = 1
+    if skipped or any(job.finished for job in jobs):
+        status = subprocess.run(analysis_command(args)).returncode
+    return "\n".join(problems(args, jobs)) or status
 
 
 def main() -> None:
     args = parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as for Ctrl-C: stop the runs first
     try:
-        jobs, snapshots = plan_sweep(args) if args.script else plan_suite(args)
-        analysis = [sys.executable, str(ROOT / "analyze.py"), str(args.out), "--out", str(args.out / "report")]
+        plan = plan_sweep(args, args.grid) if args.script else plan_suite(args, args.grid)
         if args.dry_run:
-            print(*(shlex.join(job.command) for job in jobs), shlex.join(analysis), sep="\n")
-            return
-        write_snapshots(snapshots)
-        train(args, jobs)
-        status = subprocess.run(analysis).returncode if any(job.finished for job in jobs) else 1
+            for job in unpacked(args, plan.jobs):
+                print(shlex.join(job.command))
+            print(shlex.join(analysis_command(args)))
+        else:
+            sys.exit(run_study(args, plan))
     except KeyboardInterrupt:
         sys.exit("stopped; the same command goes on from the last checkpoints")
-    except (OSError, RuntimeError) as error:  # submitit raises the latter when sbatch refuses a job
+    except (OSError, SyntaxError, RuntimeError) as error:  # the last when sbatch refuses a job
         sys.exit(f"error: {error}")
-    failed = [f"failed: {job.run_dir} (log: {job.log})" for job in jobs if not job.finished]
-    if failed and args.slurm:
-        failed.append(f"Slurm's own logs are in {args.out / 'logs' / 'slurm'}")
-    sys.exit("\n".join(failed) or status)
 
 
 if __name__ == "__main__":

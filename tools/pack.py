@@ -1,0 +1,83 @@
+"""A zip of slim run folders that grows with a study, so that a lost machine costs little."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+
+from launch import Job
+
+
+def held(pack: Path) -> set[str]:
+    """The folder names of the finished runs in the zip, which need not exist yet."""
+    if not pack.exists():
+        return set()
+    try:
+        with zipfile.ZipFile(pack) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            members = [name.partition("/") for name in archive.namelist()]
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise RuntimeError(f"{pack} is damaged: {error}") from error
+    return {folder for folder, _, file in members if file == "finished"}
+
+
+def warn_of_other_code(pack: Path, jobs: list[Job]) -> None:
+    """A suite's folder names do not tell versions of a script apart, but its analysis will."""
+    names = held(pack)
+    packed = [job for job in jobs if job.run_dir.name in names]
+    if not packed:
+        return
+
+    changed = set()
+    with zipfile.ZipFile(pack) as archive:
+        for job in packed:
+            try:
+                config = archive.read(f"{job.run_dir.name}/config.json")
+                recorded = json.loads(config)["script_sha256"]
+            except (KeyError, ValueError) as error:
+                raise RuntimeError(f"{pack} has no valid {job.run_dir.name}/config.json") from error
+            if recorded != hashlib.sha256(job.script.read_bytes()).hexdigest():
+                changed.add(job.script.name)
+    for name in sorted(changed):
+        print(f"note: {pack} holds runs of another version of {name}; new runs form another arm")
+
+
+def merge(new: Path, pack: Path) -> None:
+    """Whenever the process dies, `pack` holds all that it held before."""
+    names = held(pack)
+    merged = new.with_name("merged.zip")
+    if pack.exists():
+        shutil.copy(pack, merged)
+    with zipfile.ZipFile(new) as source, zipfile.ZipFile(merged, "a") as target:
+        for member in source.infolist():
+            if member.filename.partition("/")[0] not in names:
+                target.writestr(member, source.read(member))
+    with open(merged, "ab") as file:
+        os.fsync(file)
+    merged.replace(pack)
+
+
+def add_finished(pack: Path, jobs: list[Job], analyze: Path) -> None:
+    """A run that analyze.py refuses stays in its folder, and stops no other."""
+    names = held(pack)
+    folders = [job.run_dir for job in jobs if job.finished and job.run_dir.name not in names]
+    if not folders:
+        return
+
+    pack = pack.resolve()
+    pack.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".packing-", dir=pack.parent) as scratch:
+        new = Path(scratch, "new.zip")
+        command = [sys.executable, analyze, *folders, "--out", scratch, "--pack", new]
+        result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if result.returncode == 0:
+            merge(new, pack)
+        else:
+            print(f"warning: could not add to {pack}:\n{result.stdout}{result.stderr}", flush=True)
