@@ -43,10 +43,10 @@ def test_an_edit_goes_to_the_siblings_that_share_it(copies, line, siblings):
 
 
 def test_check_prints_the_drift_and_fails(copies, monkeypatch):
-    edit(copies / "ppo_cnn_task.py", "gamma: float = 0.99", "gamma: float = 0.5")
+    edit(copies / "ppo_cnn_task.py", "class Args:\n", "class Args:\n    stray: int = 1\n")
     monkeypatch.setattr(sync, "ROOT", copies)
     monkeypatch.setattr("sys.argv", ["sync.py", "--check"])
-    with pytest.raises(SystemExit, match="gamma: float = 0.5"):
+    with pytest.raises(SystemExit, match="stray: int = 1"):
         sync.main()
 
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO with our networks and settings: the yardstick for speed, and for the tests of the loss."""
+"""Stable-Baselines3's PPO with our networks and settings: a yardstick for speed and the loss."""
 
 from typing import Any
 
@@ -14,17 +14,24 @@ from torch_geometric.utils import grid, remove_self_loops
 
 
 class GraphFeatures(BaseFeaturesExtractor):
-    """Table 1's graph encoder on `SAGEConv`. One edge list serves the whole batch: no graph object is ever built."""
+    """Table 1's graph encoder on `SAGEConv`. One edge list serves the whole batch."""
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__(space, features_dim=128)
-        self.stem = nn.Sequential(nn.Conv2d(3, 16, 2), nn.ReLU(), nn.Conv2d(16, 32, 2), nn.ReLU())
-        self.edges = nn.Buffer(remove_self_loops(grid(5, 5)[0])[0])
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 16, 2),
+            nn.ReLU(),
+            nn.Conv2d(16, 32, 2),
+            nn.ReLU(),
+        )
+        edges, _ = grid(5, 5)
+        edges, _ = remove_self_loops(edges)
+        self.edges = nn.Buffer(edges)
         self.graph_layers = nn.ModuleList([SAGEConv(32, 64), SAGEConv(64, 128)])
         self.readout = nn.Linear(3200, 128)
 
     def forward(self, planes: Tensor) -> Tensor:
-        nodes = self.stem(planes).flatten(2).mT
+        nodes = self.stem(planes).flatten(2).mT  # (batch, 25, 32)
         for layer in self.graph_layers:
             nodes = layer(nodes, self.edges).relu()
         return self.readout(nodes.flatten(1)).relu()
@@ -35,19 +42,30 @@ class ConvFeatures(BaseFeaturesExtractor):
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__(space, features_dim=128)
-        convolutions = nn.Conv2d(3, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=1), nn.Conv2d(64, 112, 3)
-        self.stem = nn.Sequential(*(layer for conv in convolutions for layer in (conv, nn.ReLU())))
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 32, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(64, 112, 3),
+            nn.ReLU(),
+        )
         self.readout = nn.Linear(2800, 128)
 
     def forward(self, planes: Tensor) -> Tensor:
-        return self.readout(self.stem(planes).permute(0, 2, 3, 1).flatten(1)).relu()
+        cells = self.stem(planes).permute(0, 2, 3, 1)  # (batch, 5, 5, 112)
+        return self.readout(cells.flatten(1)).relu()
 
 
 def make_model(encoder: str, env_id: str, args: Any, device: str | torch.device = "cpu") -> PPO:
     """`args` is a training script's `Args`."""
+
+    def make_env() -> gym.Env:
+        return ImgObsWrapper(gym.make(env_id, disable_env_checker=True))
+
     return PPO(
         "CnnPolicy",
-        make_vec_env(lambda: ImgObsWrapper(gym.make(env_id, disable_env_checker=True)), args.num_envs, args.seed),
+        make_vec_env(make_env, args.num_envs, args.seed),
         learning_rate=args.learning_rate,
         n_steps=args.num_steps,
         batch_size=args.num_envs * args.num_steps // args.num_minibatches,
@@ -55,6 +73,7 @@ def make_model(encoder: str, env_id: str, args: Any, device: str | torch.device 
         gamma=args.gamma,
         gae_lambda=args.gae_lambda,
         clip_range=args.clip_coef,
+        normalize_advantage=args.norm_adv,
         ent_coef=args.ent_coef,
         vf_coef=args.vf_coef / 2,  # its value loss lacks the factor of a half
         max_grad_norm=args.max_grad_norm,

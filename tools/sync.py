@@ -1,11 +1,11 @@
 """Keep the four training scripts in step.
 
-    python tools/sync.py ppo_gnn_task.py    carry that script's code over to the siblings that share it
+    python tools/sync.py ppo_gnn_task.py    carry its code over to the siblings that share it
     python tools/sync.py --check            print any drift, and fail if there is some
 
-Below its docstring a script is shared code, cut by blocks that run from `# >>> encoder` to `# <<< encoder`, or the
-same with `experiment`. Shared code goes to all three siblings, and a block to the one with the same encoder or
-experiment. The header and the docstring are each script's own.
+Below its docstring a script is shared code, cut by blocks that run from `# >>> encoder` to
+`# <<< encoder`, or the same with `experiment`. Shared code goes to all three siblings, and a block
+to the one with the same encoder or experiment. The header and the docstring are each script's own.
 """
 
 import argparse
@@ -15,17 +15,28 @@ import itertools
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {
-    f"ppo_{encoder}_{experiment}.py": {"encoder": encoder, "experiment": experiment, "shared": "all"}
+    f"ppo_{encoder}_{experiment}.py": {
+        "encoder": encoder,
+        "experiment": experiment,
+        "shared": "all",
+    }
     for encoder in ("cnn", "gnn")
     for experiment in ("domain", "task")
 }
 BLOCK = re.compile(r"^ *# >>> (encoder|experiment)\n.*?^ *# <<< \1\n", re.MULTILINE | re.DOTALL)
 MARKER = re.compile(r"^ *# (>>>|<<<) ", re.MULTILINE)
 
-Pieces = list[tuple[str, str]]  # (kind, text); the kind is own, shared, encoder or experiment
+
+class Piece(NamedTuple):
+    kind: str  # own, shared, encoder or experiment
+    text: str
+
+
+Pieces = list[Piece]
 
 
 def split(path: Path) -> Pieces:
@@ -33,43 +44,68 @@ def split(path: Path) -> Pieces:
     module = ast.parse(text, path.name)
     if ast.get_docstring(module) is None:
         sys.exit(f"error: {path.name} has no docstring")
-    position = len("".join(text.splitlines(keepends=True)[: module.body[0].end_lineno]))
-    pieces = [("own", text[:position])]
-    for block in BLOCK.finditer(text, position):
-        pieces += [("shared", text[position : block.start()]), (block[1], block[0])]
-        position = block.end()
-    if len(MARKER.findall(text)) != len(pieces) - 1:
+
+    header = text.splitlines(keepends=True)[: module.body[0].end_lineno]
+    position = len("".join(header))
+    pieces = [Piece("own", text[:position])]
+    blocks = list(BLOCK.finditer(text, position))
+    if len(MARKER.findall(text)) != 2 * len(blocks):
         sys.exit(f"error: {path.name} has a block marker that is unpaired or nested")
-    return [*pieces, ("shared", text[position:])]
+
+    for block in blocks:
+        pieces.append(Piece("shared", text[position : block.start()]))
+        pieces.append(Piece(block[1], block[0]))
+        position = block.end()
+    pieces.append(Piece("shared", text[position:]))
+    return pieces
 
 
 def carried_over(source: Path, target: Path) -> str:
     """The text of `target` once it has all that it shares with `source`."""
-    theirs, ours = split(source), split(target)
-    if [kind for kind, _ in theirs] != [kind for kind, _ in ours]:
-        sys.exit(f"error: {source.name} and {target.name} have different blocks; put a new block's markers in all four")
-    shared = {kind for kind, value in SCRIPTS[source.name].items() if SCRIPTS[target.name][kind] == value}
-    return "".join(new if kind in shared else old for (kind, new), (_, old) in zip(theirs, ours, strict=True))
+    theirs = split(source)
+    ours = split(target)
+    if [piece.kind for piece in theirs] != [piece.kind for piece in ours]:
+        sys.exit(
+            f"error: {source.name} and {target.name} have different blocks; "
+            "put a new block's markers in all four"
+        )
+
+    in_common = SCRIPTS[source.name].items() & SCRIPTS[target.name].items()
+    shared = {kind for kind, _ in in_common}
+    text = ""
+    for new, old in zip(theirs, ours, strict=True):
+        text += new.text if new.kind in shared else old.text
+    return text
 
 
 def drift(root: Path) -> str:
     lines: list[str] = []
     for source, target in itertools.combinations(SCRIPTS, 2):
-        now, wanted = (root / target).read_text(encoding="utf-8"), carried_over(root / source, root / target)
-        lines += difflib.unified_diff(now.splitlines(True), wanted.splitlines(True), target, f"as in {source}", n=1)
+        now = (root / target).read_text(encoding="utf-8")
+        wanted = carried_over(root / source, root / target)
+        lines += difflib.unified_diff(
+            now.splitlines(keepends=True),
+            wanted.splitlines(keepends=True),
+            fromfile=target,
+            tofile=f"as in {source}",
+            n=1,
+        )
     return "".join(lines)
 
 
 def sync(source: Path) -> None:
-    texts = {source.with_name(name): carried_over(source, source.with_name(name)) for name in SCRIPTS}
-    for target, text in texts.items():
+    targets = [source.with_name(name) for name in SCRIPTS]
+    texts = [carried_over(source, target) for target in targets]  # any error precedes all writes
+    for target, text in zip(targets, texts, strict=True):
         if text != target.read_text(encoding="utf-8"):
             target.write_text(text, encoding="utf-8")
             print(f"updated {target.name}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument("script", nargs="?", type=Path, help="the script that you edited")
     choice.add_argument("--check", action="store_true", help="change nothing")
@@ -77,7 +113,8 @@ def main() -> None:
     try:
         if args.check:
             if found := drift(ROOT):
-                sys.exit(f"{found}The scripts have drifted. Run tools/sync.py on the one that is right.")
+                advice = "Run tools/sync.py on the one that is right."
+                sys.exit(f"{found}The scripts have drifted. {advice}")
             print("The four scripts are in step.")
         elif args.script.name in SCRIPTS:
             sync(args.script)
