@@ -116,7 +116,7 @@ class Args:
     eval_episodes: int = 32
     """episodes for each condition in an evaluation; 0 turns evaluation off"""
 
-    learning_rate: float = 5e-4
+    learning_rate: float = 2.5e-4
     """Adam's step size"""
     anneal_lr: bool = False
     """lower it linearly to 0 over the whole run; off, since late tasks must be learned too"""
@@ -124,8 +124,8 @@ class Args:
     """environment copies played side by side; 8 x 125 steps divide a phase evenly"""
     num_steps: int = 125
     """steps of each copy in a rollout; 14 such rollouts fill a phase"""
-    gamma: float = 0.99
-    """discount for each step"""
+    gamma: float = 0.95
+    """discount for each step; low, so that an old task's values fade. Raise it for long tasks"""
     gae_lambda: float = 0.95
     """0 gives one-step advantages, 1 gives whole returns"""
     num_minibatches: int = 4
@@ -134,14 +134,14 @@ class Args:
     """passes over each rollout"""
     clip_coef: float = 0.2
     """how far the probability ratio may move from 1 (epsilon in Eq. 1)"""
-    ent_coef: float = 0.01
-    """weight of the entropy bonus"""
+    ent_coef: float = 0.003
+    """weight of the entropy bonus; small, because raw advantages are small"""
     vf_coef: float = 1.0
     """weight of half the mean squared value error; 1 equals Stable-Baselines3's 0.5"""
     max_grad_norm: float = 0.5
     """longer gradients are scaled down to this length"""
-    norm_adv: bool = True
-    """standardise each minibatch's advantages"""
+    norm_adv: bool = False
+    """standardise each minibatch's advantages; off, since without reward that magnifies noise"""
 
     eval_env_ids: tuple[str, ...] = ()
     """environments that are evaluated and never trained"""
