@@ -1,5 +1,6 @@
 """Small made-up run folders, and a way to analyse them."""
 
+import contextlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,48 +14,109 @@ import analyze
 EPISODES = ["step", "phase", "env_id", "switched", "return", "length"]
 EVALS = ["step", "env_id", "domain", "episodes", "return", "success"]
 DOMAINS = ["original", "switched", "unseen"]
+PHASE = 30
+
+
+def write_evaluations(path, scores, phase_steps=PHASE):
+    """`scores` maps (env_id, domain) to its evaluations. One that is None has no row."""
+    rows = [
+        (phase_steps * k, *key, 4, value, 0)
+        for key, values in scores.items()
+        for k, value in enumerate(values)
+        if value is not None
+    ]
+    table = pd.DataFrame(rows, columns=EVALS).sort_values("step", kind="stable")
+    table.to_csv(path, index=False)
+
+
+def write_episodes(path, episodes, phase_steps):
+    """Each is (step, switched, return), and lasts from the one before unless it has a length."""
+    rows = []
+    before = 0
+    for step, switched, value, *length in episodes:
+        length = length[0] if length else max(1, step - before)
+        rows.append((step, (step - 1) // phase_steps, "Env", switched, value, length))
+        before = step
+    pd.DataFrame(rows, columns=EPISODES).to_csv(path, index=False)
 
 
 def write(root, name, seed, experiment, scores, episodes, flags, script):
-    """`scores` maps (env_id, domain) to its evaluations; `episodes` holds (step, switched, return). Phases last 30."""
-    phases = len(next(iter(scores.values()))) - 1
-    args = dict(exp_name=name, seed=seed, phase_steps=30, total_timesteps=30 * phases, eval_episodes=4) | flags
+    phase_steps = flags.get("phase_steps", PHASE)
+    total = phase_steps * (len(next(iter(scores.values()))) - 1)
+    args = dict(exp_name=name, seed=seed, phase_steps=phase_steps, total_timesteps=total)
+    args |= {"eval_episodes": 4} | flags
     folder = Path(root, f"{len(list(Path(root).glob('*'))):03}")
     folder.mkdir(parents=True)
-    config = dict(format=1, encoder="gnn", experiment=experiment, script_sha256=script * 64, args=args)
-    (folder / "config.json").write_text(json.dumps(config))
+    config = dict(format=1, encoder="gnn", experiment=experiment, script_sha256=script * 64)
+    (folder / "config.json").write_text(json.dumps(config | {"args": args}))
+
     if episodes is None:
-        rng = np.random.default_rng([seed, len(folder.name), *name.encode()])
-        episodes = [
-            (s, int(rng.integers(2)) * (experiment == "domain"), rng.random()) for s in range(2, 30 * phases, 3)
-        ]
-    rows = [(step, (step - 1) // 30, "Env", switched, value, 1) for step, switched, value in episodes]
-    pd.DataFrame(rows, columns=EPISODES).to_csv(folder / "episodes.csv", index=False)
-    rows = [(30 * k, *key, 4, values[k], 0) for k in range(phases + 1) for key, values in scores.items()]
-    pd.DataFrame(rows if args["eval_episodes"] else [], columns=EVALS).to_csv(folder / "evals.csv", index=False)
+        rng = np.random.default_rng([seed, *name.encode()])
+        domains = 2 if experiment == "domain" else 1
+        episodes = [(step, rng.integers(domains), rng.random()) for step in range(2, total, 3)]
+    write_episodes(folder / "episodes.csv", episodes, phase_steps)
+    write_evaluations(folder / "evals.csv", scores if args["eval_episodes"] else {}, phase_steps)
     (folder / "finished").touch()
     return folder
 
 
-def domain_run(root, name="cnn", seed=1, scores=None, episodes=None, script="a", env_id="Env", **flags):
+def random_scores(name, seed, conditions):
+    return np.random.default_rng([seed, *name.encode()]).random((conditions, 7))
+
+
+def domain_run(
+    root, name="cnn", seed=1, scores=None, episodes=None, script="a", env_id="Env", **flags
+):
     """`scores` is three lists of evaluations, one for each domain."""
-    scores = np.random.default_rng([seed, *name.encode()]).random((3, 7)) if scores is None else scores
+    scores = random_scores(name, seed, 3) if scores is None else scores
     scores = {(env_id, domain): values for domain, values in zip(DOMAINS, scores, strict=True)}
     return write(root, name, seed, "domain", scores, episodes, flags | {"env_id": env_id}, script)
 
 
 def task_run(root, name="cnn_task", seed=1, scores=None, episodes=None, script="a", **flags):
     """`scores` maps each task, in the schedule's order, to its evaluations."""
-    scores = scores or dict(zip("AB", np.random.default_rng([seed, *name.encode()]).random((2, 7)), strict=True))
+    scores = scores or dict(zip("AB", random_scores(name, seed, 2), strict=True))
     flags = {"env_ids": list(scores)} | flags
-    return write(root, name, seed, "task", {(k, "original"): x for k, x in scores.items()}, episodes, flags, script)
+    scores = {(task, "original"): values for task, values in scores.items()}
+    return write(root, name, seed, "task", scores, episodes, flags, script)
+
+
+def add_heldout(folder, **returns):
+    scores = {(env_id, "original"): values for env_id, values in returns.items()}
+    write_evaluations(folder / "heldout.csv", scores)
+
+
+def add_metrics(folder, metrics):
+    rows = [(PHASE * k, name, x) for name, xs in metrics.items() for k, x in enumerate(xs)]
+    table = pd.DataFrame(rows, columns=["step", "name", "value"])
+    table.to_csv(folder / "metrics.csv", index=False, na_rep="nan")
+
+
+def edit_config(folder, **keys):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 
 
 def report(root, *flags, figures=False):
-    """Run the command on `root`, and read what it wrote. Saving figures is slow, so only some tests do."""
+    """Run the command on `root`, and read what it wrote. Figures are slow, so few tests draw."""
     out = root.with_name(f"{root.name}-report")
-    saving = mock.patch.object(analyze.Figure, "savefig", analyze.Figure.savefig if figures else mock.Mock())
-    with mock.patch("sys.argv", ["analyze.py", str(root), "--out", str(out), *flags]), saving:
+    command = ["analyze.py", str(root), *map(str, flags), "--out", str(out)]
+    no_figures = mock.patch.object(analyze, "draw", return_value={})
+    with mock.patch("sys.argv", command), contextlib.nullcontext() if figures else no_figures:
         analyze.main()
-    tables = {name: pd.read_csv(out / f"{name}.csv") for name in ("scores", "comparisons", "paper_tests")}
+
+    names = "scores", "comparisons", "paper_tests", "effects"
+    tables = {name: pd.read_csv(out / f"{name}.csv") for name in names}
     return SimpleNamespace(out=out, text=(out / "report.md").read_text(encoding="utf-8"), **tables)
+
+
+def drawn(root, *flags):
+    """The report's figures by name, built but not saved."""
+    figures = {}
+
+    def keep(figure, path, **_):
+        figures[path.stem] = figure
+
+    with mock.patch.object(analyze.Figure, "savefig", keep):
+        report(root, *flags, figures=True)
+    return figures
