@@ -238,6 +238,8 @@ def read_heldout(folder: Place, steps: list[int]) -> DataFrame:
         return DataFrame()
     heldout = read_evaluations(folder / "heldout.csv")
     check_optional_log("heldout.csv", heldout[["step", "env_id", "domain"]], steps)
+    if unknown := set(heldout["domain"]) - set(DOMAINS):
+        raise ValueError(f"heldout.csv: '{min(unknown)}' is no valid domain")
     return heldout
 
 
@@ -324,12 +326,12 @@ def load_run(path: Place) -> Run:
     env_ids = {"domain": [args.get("env_id")], "task": args.get("env_ids")}[experiment]
     phase_steps = args["phase_steps"]
     total = args["total_timesteps"]
-    steps = due_steps(phase_steps, total)
 
     if not (path / "evals.csv").exists():
         raise ValueError("it has no evals.csv")
     evals = read_evaluations(path / "evals.csv")
     check_finished(path, evals, args)
+    steps = due_steps(phase_steps, total)
     if len(evals):
         skipped = set(steps) - set(evals["step"])  # --resume can turn evaluation off and on
         check_evaluations(evals, env_ids, experiment, phase_steps, total, skipped)
@@ -1066,8 +1068,8 @@ def mean_interval(values: Any) -> DataFrame:
     return table.assign(low=table["mean"] - reach, high=table["mean"] + reach)
 
 
-def redraw(table: DataFrame, whole_runs: bool) -> np.ndarray:
-    """2,000 bootstrap samples of one arm's scores, or none if there is a lone seed to draw from.
+def redraw(table: DataFrame, whole_runs: bool, draws: int) -> np.ndarray:
+    """Bootstrap samples of one arm's scores, a row each. With a lone seed they are NaN.
 
     A task run gives a score for every task, and those are redrawn together. In a domain switch
     each environment has runs of its own.
@@ -1082,13 +1084,13 @@ def redraw(table: DataFrame, whole_runs: bool) -> np.ndarray:
         return np.full((1, len(table)), np.nan)
 
     rng = np.random.default_rng(0)
-    return np.hstack([rng.choice(runs, (2000, len(runs))).reshape(2000, -1) for runs in strata])
+    return np.hstack([rng.choice(runs, (draws, len(runs))).reshape(draws, -1) for runs in strata])
 
 
-def iqm_interval(table: DataFrame, whole_runs: bool) -> tuple[float, float, float]:
+def iqm_interval(table: DataFrame, whole_runs: bool, draws: int) -> tuple[float, float, float]:
     """The mean of the middle half of the scores, and the ends of its 95% interval."""
-    draws = stats.trim_mean(redraw(table, whole_runs), 0.25, axis=1)
-    low, high = np.percentile(draws, [2.5, 97.5])
+    redrawn = stats.trim_mean(redraw(table, whole_runs, draws), 0.25, axis=1)
+    low, high = np.percentile(redrawn, [2.5, 97.5])
     return stats.trim_mean(table["value"].to_numpy(), 0.25), low, high
 
 
@@ -1101,7 +1103,7 @@ def interquartile_means(scores: DataFrame) -> DataFrame:
     """Each arm's IQM over environments and seeds."""
     rows = []
     for (arm, metric), table in headline_scores(scores).groupby(["arm", "metric"]):
-        interval = iqm_interval(table, whole_runs=metric == "average_performance")
+        interval = iqm_interval(table, whole_runs=metric == "average_performance", draws=20_000)
         rows.append((arm, metric, table["env_id"].nunique(), *interval))
     return DataFrame(rows, columns=["arm", "metric", "environments", "iqm", "ci_low", "ci_high"])
 
@@ -1109,7 +1111,7 @@ def interquartile_means(scores: DataFrame) -> DataFrame:
 def iqm_curve(evals: DataFrame, whole_runs: bool) -> DataFrame:
     """One arm's IQM at each step at which all its environments were evaluated."""
     points = {
-        step: iqm_interval(rows.rename(columns={"return": "value"}), whole_runs)
+        step: iqm_interval(rows.rename(columns={"return": "value"}), whole_runs, draws=2000)
         for step, rows in evals.groupby("step")
         if rows["env_id"].nunique() == evals["env_id"].nunique()
     }
@@ -1118,10 +1120,10 @@ def iqm_curve(evals: DataFrame, whole_runs: bool) -> DataFrame:
 
 def performance_profile(table: DataFrame, whole_runs: bool, levels: np.ndarray) -> DataFrame:
     """The share of one arm's scores that lie above each level, with its 95% interval."""
-    draws = redraw(table, whole_runs)
+    redrawn = redraw(table, whole_runs, draws=2000)
     points = []
     for level in levels:
-        shares = np.heaviside(draws - level, 0).mean(axis=1)
+        shares = np.heaviside(redrawn - level, 0).mean(axis=1)
         points.append([(table["value"] > level).mean(), *np.percentile(shares, [2.5, 97.5])])
     return DataFrame(points, levels, columns=["mean", "low", "high"])
 
@@ -1232,8 +1234,9 @@ def ribbon(ax: Axes, curve: DataFrame, style: dict[str, Any]) -> None:
     """A line through `mean`, in a band from `low` to `high`."""
     curve = curve.astype(float)
     ax.fill_between(curve.index, curve["low"], curve["high"], color=style["color"], alpha=0.2, lw=0)
-    marker = MARKERS[style["linestyle"]] if len(curve) < 4 else ""  # a lone point draws no line
-    ax.plot(curve.index, curve["mean"], linewidth=1, marker=marker, markersize=3, **style)
+    lone = curve["mean"].shift(1).isna() & curve["mean"].shift(-1).isna()  # these draw no line
+    [line] = ax.plot(curve.index, curve["mean"], linewidth=1, **style)
+    line.set(marker=MARKERS[style["linestyle"]], markersize=2, markevery=list(lone))
 
 
 def name_axes(ax: Axes, title: str, ylabel: str) -> None:
@@ -1310,8 +1313,7 @@ def figure3(runs: list[Run], deltas: DataFrame, styles: Styles) -> Plot:
         by_stage(bottom, within, styles, 0.2, markerfacecolor="white")
         bottom.set(title=short(env_id), ylabel="|change in return|")
 
-    key = "Lines: mean, and worst to best seed. Points: mean and SD, across a switch (filled) "
-    key += "and within a domain (open)"
+    key = "Bands: worst to best seed. Bars: SD. Filled: across a switch. Open: within a domain"
     add_legend(figure, runs, styles, seeds_with(runs, "curve"), key)
     caption = "The paper's Figure 3. The open points are the noise floor of the filled ones."
     return Plot("figure3", f"{caption} {NOTES['windows']}", figure)
@@ -1324,7 +1326,7 @@ def seeds_with(runs: list[Run], summary: str) -> DataFrame:
 
 def domains_figure(runs: list[Run], evals: DataFrame, styles: Styles) -> Plot:
     conditions = list(product(sorted(set(evals["env_id"])), DOMAINS))
-    figure, axes = panels(len(conditions), height=1.6)
+    figure, axes = panels(len(conditions), height=1.7)
     for ax, (env_id, domain) in zip(axes, conditions, strict=True):
         rows = evals[(evals["env_id"] == env_id) & (evals["domain"] == domain)]
         interval_band(ax, rows, styles, f"{short(env_id)}, {domain}", "evaluation return")
@@ -1357,15 +1359,17 @@ def visit_curves(runs: list[Run]) -> DataFrame:
 def figure4(runs: list[Run], recovery: Recoveries, styles: Styles) -> Plot:
     tasks = tasks_of(runs)
     curves = visit_curves(runs)
-    figure = Figure((PAGE, 1.25 * len(tasks) + 1.7), layout="constrained")
-    heights = [1] * len(tasks) + [1.4]
+    figure = Figure((PAGE, 1.5 * len(tasks) + 1.7), layout="constrained")
+    heights = [1] * len(tasks) + [1.2]
     grid = figure.add_gridspec(len(tasks) + 1, 2, height_ratios=heights)
 
     for i, task in enumerate(tasks):
         ax = figure.add_subplot(grid[i, :])
         rows = curves[curves["env_id"] == task]
-        for (arm, _), visit in rows.groupby(["arm", "visit"]):
-            ribbon(ax, mean_interval(visit.groupby("step")["return"]), styles[arm])
+        for arm, own in rows.groupby("arm"):
+            curve = mean_interval(own.groupby("step")["return"])
+            breaks = own.groupby("visit")["step"].max() + 0.1  # an empty point ends each stroke
+            ribbon(ax, curve.reindex(curve.index.union(breaks)), styles[arm])
         name_axes(ax, short(task), "training return")
         ax.set(xlabel="steps on this task", xlim=(0, None))
         return_axis(ax, rows["return"])
@@ -1391,7 +1395,7 @@ def figure4(runs: list[Run], recovery: Recoveries, styles: Styles) -> Plot:
 
 def tasks_figure(runs: list[Run], evals: DataFrame, styles: Styles) -> Plot:
     tasks = tasks_of(runs)
-    figure, axes = panels(len(tasks), columns=1, height=1.4)
+    figure, axes = panels(len(tasks), columns=1, height=1.6)
     figure.set_figwidth(PAGE)
     for ax, task in zip(axes, tasks, strict=True):
         interval_band(ax, evals[evals["env_id"] == task], styles, short(task), "evaluation return")
@@ -1414,7 +1418,7 @@ def effects_figure(runs: list[Run], effects: DataFrame) -> Plot:
 
     for ax, (arm, rows) in zip(axes, effects.groupby("arm"), strict=True):
         table = means[arm].unstack().reindex(index=tasks, columns=tasks).to_numpy(float)
-        image = ax.imshow(table, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+        image = ax.imshow(table, cmap="PRGn", vmin=-limit, vmax=limit, aspect="auto")
         for row, column in np.argwhere(np.isfinite(table)):
             change = table[row, column]
             colour = "white" if abs(change) > 0.6 * limit else "black"
@@ -1626,7 +1630,8 @@ NOTES = {
     "95% bootstrap interval. With few seeds the interval is too narrow.",
     "comparisons": "The first arm minus the second, with Welch's 95% interval. The verdict's "
     "tests, and p, are corrected over a pair's primary rows by Holm's method; the interval is "
-    "not. A dash means too few seeds, or scores that do not vary.",
+    "not. A dash means too few seeds, or scores that do not vary. No verdict can allow for a "
+    "collapse that none of the seeds shows: five seeds miss one in five a third of the time.",
     "spread": "The first arm's SD between seeds over the second's, with Bonett's 95% interval "
     "and Brown-Forsythe's p. Five seeds almost never show even a threefold difference, and ten "
     "usually do.",
@@ -1704,7 +1709,7 @@ def verdict_sentences(comparisons: DataFrame, names: dict[str, str]) -> Iterator
         sentence = f"{pair} on {place(row['env_id'])}: {readable(row['metric'])} {verdict(row)}."
         if pd.notna(row.get("sd_ratio_low")):
             sentence += f" The ratio of their SDs is {row['sd_ratio']:.2f}"
-            sentence += f" ({row['sd_ratio_low']:.2f} to {row['sd_ratio_high']:.2f})."
+            sentence += f" (95% interval {row['sd_ratio_low']:.2f} to {row['sd_ratio_high']:.2f})."
         yield sentence
 
 

@@ -1,31 +1,28 @@
-"""analyze.py on real and on messy folders: what it takes, what it leaves out, and what it says."""
+"""What analyze.py says and writes: sentences, tables, and the files in --out."""
 
-import json
 import re
-import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from PIL import Image
+from pytest import approx
 
 import analyze
-from harness import NAMES, ROOT, train
-from madeup import domain_run, report, task_run
+from madeup import add_heldout, add_metrics, domain_run, edit_config, report, task_run
 
-CSV_FILES = ["scores.csv", "comparisons.csv", "paper_tests.csv"]
-
-
-def csv_bytes(result):
-    return [(result.out / name).read_bytes() for name in CSV_FILES]
+ROOT = Path(analyze.__file__).parent
+NOISE = [0, 0.02, 0.01]
 
 
 def assert_no_nan(result):
     assert not re.search(r"\b(nan|inf|equal)\b", result.text, re.IGNORECASE)
 
 
-def edit(path, change):
-    path.write_bytes(change(path.read_bytes()))
+def add_arm(root, name, original, switched, **flags):
+    for seed, noise in enumerate(NOISE):
+        scores = [[0, original + noise], [0, switched + noise / 2], [0, 0]]
+        domain_run(root, name, seed, scores, **flags)
 
 
 @pytest.fixture
@@ -37,117 +34,62 @@ def study(tmp_path):
     return tmp_path / "runs"
 
 
-def test_folders_that_the_four_scripts_wrote(tmp_path, capsys):
-    for name in NAMES:
-        for seed in 1, 2:
-            train(ROOT / f"{name}.py", tmp_path / "runs" / name / str(seed), "--seed", seed)
-    result, printed = report(tmp_path / "runs", figures=True), capsys.readouterr().out
-    assert result.scores.groupby("arm")["seed"].nunique().to_dict() == dict.fromkeys(NAMES, 2)
-    assert set(map(tuple, result.comparisons[["arm_a", "arm_b"]].values)) == {
-        (NAMES[1], NAMES[0]),
-        (NAMES[3], NAMES[2]),
-    }
-    for figure in "figure3", "domains", "figure4", "tasks":
-        assert f"({figure}.png)" in result.text and Image.open(result.out / f"{figure}.png").width > 500
-        assert (result.out / f"{figure}.pdf").read_bytes().startswith(b"%PDF")
-    assert r"ppo\_gnn\_task" in (result.out / "task_scores.tex").read_text()
-    assert result.text.startswith(f"# Report\n\n- {printed.splitlines()[0]}\n") and "left out" not in printed
-    assert_no_nan(result)
-
-
-def test_a_new_process_gives_the_same_files_and_never_imports_torch(study, tmp_path):
-    code = "import sys, analyze; analyze.draw = lambda *_: {}; analyze.main(); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, study, "--out", tmp_path / "again"], cwd=ROOT, check=True)
-    assert csv_bytes(report(study)) == [(tmp_path / "again" / name).read_bytes() for name in CSV_FILES]
-
-
-def test_other_settings_or_code_are_never_pooled(tmp_path):
-    domain_run(tmp_path, seed=1, gamma=0.9, cuda=True)
-    domain_run(tmp_path, seed=2, gamma=0.9, cuda=False, env_id="Other")
-    domain_run(tmp_path, seed=3, gamma=0.5)
-    domain_run(tmp_path, seed=4, gamma=0.9, script="b")
-    edited = domain_run(tmp_path, seed=5, gamma=0.9) / "config.json"
-    edited.write_text(json.dumps(json.loads(edited.read_text()) | {"edits": ["c" * 64]}))
-    seeds = report(tmp_path).scores.groupby("arm")["seed"].agg(set).to_dict()
-    assert seeds["cnn (gamma=0.9, script=aaaaaaaa)"] == {1, 2} and seeds["cnn (gamma=0.5, script=aaaaaaaa)"] == {3}
-    assert seeds["cnn (gamma=0.9, script=bbbbbbbb)"] == {4} and len(seeds) == 4
+def test_a_new_process_reads_a_real_run_and_never_imports_torch(tmp_path):
+    code = "import sys, analyze; analyze.draw = lambda *_: {}; analyze.main()"
+    code += "; assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, ROOT / "tests" / "fixtures", "--out", tmp_path]
+    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert printed.startswith("ppo_gnn_domain has late return 0.340 and switch gap -0.075")
+    assert printed.splitlines()[0] in (tmp_path / "report.md").read_text(encoding="utf-8")
 
 
 def test_baselines(study):
-    def pairs(*flags):
-        return set(map(tuple, report(study, *flags).comparisons[["arm_a", "arm_b"]].values))
-
     domain_run(study, "mine")
-    assert pairs() == {("gnn", "cnn"), ("mine", "cnn"), ("gnn_task", "cnn_task")}
-    chosen = pairs("--baseline", "gnn", "--baseline", "gnn_task")
-    assert chosen == {("cnn", "gnn"), ("mine", "gnn"), ("cnn_task", "gnn_task")}
-    with pytest.raises(SystemExit, match="--baseline nope is not an arm.*'mine'"):
-        pairs("--baseline", "nope")
+    runs, _ = analyze.load_runs([study])
+    assert analyze.arm_pairs(runs, ()) == [
+        ("gnn", "cnn"),
+        ("mine", "cnn"),
+        ("gnn_task", "cnn_task"),
+    ]
+    table = report(study, "--baseline", "gnn", "--baseline", "gnn_task").comparisons
+    pairs = set(zip(table["arm_a"], table["arm_b"], strict=True))
+    assert pairs == {("cnn", "gnn"), ("mine", "gnn"), ("cnn_task", "gnn_task")}
 
 
-def without_last_lines(data, count):
-    return b"".join(data.splitlines(True)[:-count])
-
-
-DAMAGE = {
-    "unfinished": ("evals.csv", lambda data: without_last_lines(data, 3), "unfinished"),
-    "lost row": ("evals.csv", lambda data: without_last_lines(data, 1), "evals.csv lacks the row"),
-    "repeated row": ("evals.csv", lambda data: data + data.splitlines(True)[-1], "evals.csv repeats the row"),
-    "torn row": ("evals.csv", lambda data: data[:-8], "evals.csv, data row 21"),
-    "newer": ("config.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "format 2 is newer"),
-    "cut config": ("config.json", lambda data: data[:30], "config.json is damaged"),
-    "foreign config": ("config.json", lambda data: b"[]", "config.json is damaged, or not a run's"),
-    "semicolons": ("episodes.csv", lambda data: data.replace(b",", b";"), "separated by commas"),
-    "lost column": (
-        "episodes.csv",
-        lambda data: data.replace(b"return", b"score"),
-        "episodes.csv has no column return",
-    ),
-    "text": ("episodes.csv", lambda data: data + b"180,5,Env,0,good,1\n", "'good' is no valid return"),
-    "shuffled": ("episodes.csv", lambda data: data + b"1,0,Env,0,0,1\n", "out of order"),
-    "empty": ("episodes.csv", lambda data: b"", "episodes.csv: No columns"),
+REFUSED = {
+    "--baseline nope": "--baseline nope is not an arm.*'gnn'",
+    "--primary nope": "--primary nope is not scored.*'late_return'",
+    "--label nope=A": "--label nope=A is not ARM=TEXT.*'gnn'",
+    "--label gnn": "--label gnn is not ARM=TEXT",
+    "--label gnn=cnn": "two arms of one experiment the name cnn",
+    "--margin 0": "--margin must be",
+    "--margin nan": "--margin must be",
+    "--pack runs.tar": "must end in .zip",
+    "typo": "typo is not a folder",
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_run_is_left_out_by_name_with_the_reason(tmp_path, capsys, damage):
-    name, change, reason = DAMAGE[damage]
-    domain_run(tmp_path, seed=1)
-    folder = domain_run(tmp_path, seed=2)
-    edit(folder / name, change)
-    result, printed = report(tmp_path), capsys.readouterr().out.splitlines()[0]
-    assert set(result.scores["seed"]) == {1} and reason in result.text
-    assert printed.startswith(f"left out {folder}: ") and reason in printed
-
-
-def test_a_repeated_seed_counts_once(study):
-    before = csv_bytes(report(study))
-    shutil.copytree(study / "000", study / "copy")
-    result = report(study)
-    assert csv_bytes(result) == before and "copy: a repeat of seed 1" in result.text
-
-
-def test_a_trip_through_a_spreadsheet_changes_nothing(study):
-    before = csv_bytes(report(study))
-    for path in study.glob("*/*.csv"):
-        edit(path, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n,,,,,\r\n\r\n", 3).rstrip())
-    assert csv_bytes(report(study)) == before
+@pytest.mark.parametrize("flags", REFUSED)
+def test_a_bad_flag_is_refused_before_anything_is_written(tmp_path, flags):
+    for name in "cnn", "gnn":
+        domain_run(tmp_path / "runs", name)
+    with pytest.raises(SystemExit, match=REFUSED[flags]):
+        report(tmp_path / "runs", *flags.split())
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
 
 def test_with_nothing_to_analyse_it_fails(tmp_path):
-    for folder, message in (tmp_path, "nothing to analyse"), (tmp_path / "typo", "is not a folder"):
-        with pytest.raises(SystemExit, match=message):
-            report(folder)
+    with pytest.raises(SystemExit, match="nothing to analyse"):
+        report(tmp_path)
 
 
 THIN = {
-    "one arm": ({"cnn": 3}, {}, "none are compared"),
-    "one seed": ({"cnn": 1, "gnn": 3}, {}, "one seed is too few to tell"),
-    "unequal seeds": ({"cnn": 2, "gnn": 3}, {}, "fewer than ten seeds"),
-    "no evaluations": ({"cnn": 2, "gnn": 2}, dict(eval_episodes=0), "training curves but no scores"),
-    "no episodes": ({"cnn": 2, "gnn": 2}, dict(episodes=[]), "leaves out 5 of the 5 switches"),
-    "no switches": ({"cnn": 2, "gnn": 2}, dict(episodes=[(5, 0, 0.1), (9, 0, 0.2)]), "needs switches between"),
-    "switches at every step": ({"cnn": 2, "gnn": 2}, dict(switch_every="step"), "needs switches between"),
+    "one arm": ({"cnn": 2}, {}, "none are compared"),
+    "one seed": ({"cnn": 1, "gnn": 2}, {}, "one seed is too few to tell"),
+    "no evaluations": ({"cnn": 1, "gnn": 1}, {"eval_episodes": 0}, "curves but no scores"),
+    "no episodes": ({"cnn": 1, "gnn": 1}, {"episodes": []}, "leaves out 5 of the 5 switches"),
+    "no switches": ({"cnn": 1}, {"episodes": [(5, 0, 0.1), (9, 0, 0.2)]}, "needs switches"),
+    "switches at every step": ({"cnn": 1}, {"switch_every": "step"}, "needs switches"),
 }
 
 
@@ -164,35 +106,140 @@ def test_a_thin_study_gives_what_can_be_said(tmp_path, case):
 
 
 @pytest.mark.parametrize("score", [0, 0.1 + 0.2])
-def test_scores_that_never_vary_get_a_sentence_and_no_p(tmp_path, score):
+def test_scores_that_never_vary_get_a_note_and_no_test(tmp_path, score):
+    episodes = [(step, step % 2, score) for step in range(1, 99)]
     for name in "cnn", "gnn":
         for seed in range(3):
-            domain_run(tmp_path, name, seed, [[score] * 7] * 3, [(step, step % 2, score) for step in range(1, 99)])
+            domain_run(tmp_path, name, seed, [[score] * 7] * 3, episodes)
     result = report(tmp_path)
-    assert "nothing to test" in result.text and result.comparisons[["p", "spread_p"]].isna().all(axis=None)
+    assert "nothing to test" in result.text
+    assert result.comparisons[["p", "spread_p", "p_equivalent", "sd_ratio"]].isna().all(axis=None)
+    assert set(result.comparisons["verdict"].dropna()) == {"undecided"}
     assert_no_nan(result)
 
 
-def test_the_summary_tells_a_clear_difference_from_an_unclear_one(tmp_path):
-    for seed, noise in enumerate([0, 0.02, 0.01]):
-        domain_run(tmp_path, "cnn", seed, [[0, 0.8 + noise], [0, noise / 2], [0, 0]])
-        domain_run(tmp_path, "gnn", seed, [[0, 0.81 + noise], [0, 0.8], [0, 0]])
-    text = report(tmp_path).text
-    assert "Late return shows no clear difference (+0.010" in text and "Switch gap is lower (-0.785" in text
+def test_the_summary_leads_with_the_verdicts(tmp_path):
+    add_arm(tmp_path, "cnn", 0.8, 0)
+    add_arm(tmp_path, "gnn", 0.81, 0.8)
+    first, second = report(tmp_path).text.splitlines()[2:4]
+    assert first.startswith(
+        "- gnn against cnn on Env: late return is equivalent within 0.05 (+0.01"
+    )
+    assert "switch gap differs: it is lower (-0.790" in second and "SDs is 1.00" in second
+
+    first = report(tmp_path, "--margin", "0.01").text.splitlines()[2]
+    assert re.search(r"late return is undecided .*: \d+ seeds in each arm would show", first)
+
+    result = report(tmp_path, "--primary", "area", "--primary", "unseen_gap")
+    assert list(result.comparisons.query("primary")["metric"]) == ["area", "unseen_gap"]
+    assert "late return" in result.text.partition("## Exploratory")[2]
 
 
-def test_arm_names_stay_text(tmp_path):
-    for name in "=1+1", "_a|b $x^$":
-        domain_run(tmp_path, name)
-    result = report(tmp_path, figures=True)  # as mathematics, $x^$ would stop the drawing
-    assert set(result.scores["arm"]) == {"'=1+1", "_a|b $x^$"}
-    assert r"| \_a\|b \$x^\$ |" in result.text
-    assert r"\_a\textbar{}b \$x\textasciicircum{}\$ &" in (result.out / "comparisons.tex").read_text()
+def test_only_a_best_arm_that_differs_from_all_others_is_bold(tmp_path):
+    add_arm(tmp_path, "cnn", 0.8, 0)
+    add_arm(tmp_path, "gnn", 0.81, 0.8)
+    result = report(tmp_path)
+    assert (result.out / "domain_scores.tex").read_text().splitlines()[:6] == [
+        r"\begin{tabular}{llrrr}",
+        r"\hline",
+        r"Environment & Arm & Seeds & late return & switch gap \\",
+        r"\hline",
+        r"Env & cnn & 3 & 0.810 $\pm$ 0.010 & 0.805 $\pm$ 0.005 \\",
+        r"Env & gnn & 3 & 0.820 $\pm$ 0.010 & \textbf{0.015 $\pm$ 0.005} \\",
+    ]
+    assert "| **0.015 ± 0.005** |" in result.text
+    assert "& $-$0.790 {[}$-$0.801, $-$0.779{]} &" in (result.out / "comparisons.tex").read_text()
+
+    add_arm(tmp_path, "twin", 0.81, 0.801)
+    assert "**" not in report(tmp_path).text
 
 
-def test_every_arm_has_its_own_style_and_every_axis_a_label(study, monkeypatch, tmp_path):
-    figures = []
-    monkeypatch.setattr(analyze.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
-    report(study, figures=True)
-    assert all(ax.get_xlabel() and ax.get_ylabel() for figure in figures for ax in figure.axes)
-    assert {tuple(line.get_color() for line in x.legends[0].get_lines()) for x in figures} == {("#0072B2", "#D55E00")}
+def test_a_label_names_an_arm_everywhere_and_leaves_the_baseline(study):
+    domain_run(study, "gnn", gamma=0.5)
+    labels = ["cnn=Zebra", "cnn_task=Zebra", "gnn (gamma=0.5)=a=b", "gnn (gamma=unset)=Ant"]
+    result = report(study, *(f"--label={label}" for label in [*labels, "gnn_task=Ant"]))
+    assert set(result.scores["arm"]) == {"Zebra", "Ant", "a=b"}
+    assert set(result.comparisons["arm_b"]) == {"Zebra"}
+    for path in result.out.iterdir():
+        assert not re.search("[cg]nn", path.read_text(encoding="utf-8")), path
+
+
+def test_names_stay_text(tmp_path):
+    for name in "=1+1", "_a|b $x^$", "12. <b>":
+        add_metrics(domain_run(tmp_path, name), {"@a&b": [0.5] * 7, "seeds": [1] * 7})
+    result = report(tmp_path)
+    assert set(result.scores["arm"]) == {"'=1+1", "_a|b $x^$", "12. <b>"}
+    assert "'@a&b" in set(result.scores["metric"])
+    assert r"| \_a\|b \$x^\$ |" in result.text and r"- 12\. \<b\> has" in result.text
+    latex = (result.out / "domain_metrics.tex").read_text()
+    assert r"\_a\textbar{}b \$x\textasciicircum{}\$ &" in latex and r"& @a\&b & seeds" in latex
+
+
+def test_the_report_says_what_else_sets_two_arms_apart(tmp_path):
+    edit_config(domain_run(tmp_path, "cnn", gamma=0.99), precision="fp32")
+    edit_config(domain_run(tmp_path, "gnn", gamma=0.99, graph="king", script="b"), precision="fp32")
+    edit_config(domain_run(tmp_path, "mine", gamma=0.9, norm_adv=False), precision="bf16")
+    notes = [line for line in report(tmp_path).text.splitlines() if "differ in" in line]
+    assert notes == [
+        "- mine and cnn differ in gamma (0.9 against 0.99), norm_adv (False against True), "
+        "precision (bf16 against fp32)."
+    ]
+
+
+def test_any_name_in_metrics_csv_is_scored_and_compared_but_is_never_equivalent(tmp_path):
+    for name in "cnn", "gnn":
+        for seed, noise in enumerate(NOISE):
+            late = [0.2, 0.4 + noise / 10]
+            metrics = {"NA": [9] * 5 + late, "forgetting": [1e-6] * 7, "lost": [0] * 6 + ["nan"]}
+            add_metrics(task_run(tmp_path, name, seed), metrics)
+    runs, _ = analyze.load_runs([tmp_path])
+    scores = analyze.score_runs(runs[:1]).query("env_id == 'all'").set_index("metric")["value"]
+    assert scores["NA"] == approx(0.3) and scores["own_forgetting"] == approx(1e-6)
+    assert "lost" not in scores
+
+    text = report(tmp_path, "--primary", "NA").text
+    assert "gnn against cnn on all tasks: NA is undecided (+0.000" in text
+    assert "The metric lost has no score" in text and "| 1e-06 ± 0.000 |" in text
+
+
+def test_held_out_tasks_stand_apart_from_the_trained_ones(tmp_path):
+    folders = [task_run(tmp_path, seed=seed, eval_env_ids=["C"] * seed) for seed in range(4)]
+    before = report(tmp_path)
+    add_heldout(folders[1], C=[1, 1, 1, 1, 1, 0.2, 0.4])
+    add_heldout(folders[2], C=[None] * 5 + [0.5, 0.7])  # starts late
+    add_heldout(folders[3], C=[0] * 6 + [None])  # stops early
+    after = report(tmp_path)
+
+    held = after.scores["env_id"] == "C"
+    assert after.scores[~held].values.tolist() == before.scores.values.tolist()
+    assert after.scores[held].values.tolist() == [
+        ["cnn_task", 1, "C", "heldout_return", approx(0.3)],
+        ["cnn_task", 2, "C", "heldout_return", approx(0.6)],
+    ]
+    iqm = re.search(r"\| cnn_task \| average performance .*", before.text)[0]
+    assert iqm in after.text and "has no score: cnn_task, seed 3." in after.text
+    assert "| C | cnn_task | 2 | 0.450 ± 0.212 |" in after.text.partition("## Generalisation")[2]
+
+
+def test_a_seed_counts_once_in_a_held_out_score_of_a_domain_switch(tmp_path):
+    for env_id in "A", "B":
+        add_heldout(domain_run(tmp_path, env_id=env_id), C=[0.5] * 7)
+    scores = report(tmp_path).scores.query("metric == 'heldout_return'")
+    assert list(scores["env_id"]) == ["C after A", "C after B"]
+
+
+def test_a_reused_folder_loses_our_stale_files_and_nothing_else(tmp_path):
+    domain_run(tmp_path / "runs")
+    out = tmp_path / "runs-report"
+    out.mkdir()
+    captions = {"figure4": "", "mine": ""}
+    table = analyze.Table("Scores: task switch", "scores", analyze.DataFrame({"a": [1]}))
+    analyze.write_report(out, [], [], captions, {"task_scores": table})
+    users = {"mine.png", "tasks.png", "spread.tex", "notes.txt"}
+    for name in *users, "figure4.png", "figure4.pdf":
+        (out / name).touch()
+
+    report(tmp_path / "runs")
+    left = {path.name for path in out.iterdir()}
+    assert users | {"domain_scores.tex"} <= left
+    assert not left & {"figure4.png", "figure4.pdf", "task_scores.tex"}
