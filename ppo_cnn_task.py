@@ -37,7 +37,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, lru_cache
 from importlib import import_module, metadata, util
-from inspect import ismethod
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -571,12 +570,16 @@ TRUSTED: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 @torch.inference_mode()
 def consult(agent: Agent, views: list[Array], known: dict[bytes, Array]) -> tuple[Array, Array]:
     """Logits and values. Until the weights change, a `known` view needs no second pass."""
-    keys = [view.tobytes() for view in views] if TRUSTED.get(agent) else []
-    if not keys or not all(key in known for key in keys):
-        outputs = torch.column_stack(agent(np.array(views))).cpu().numpy()
-        known.update(zip(keys, outputs, strict=False))
-    if keys:
-        outputs = np.array([known[key] for key in keys])
+    if not TRUSTED.get(agent):
+        logits, values = agent(np.array(views))
+        return logits.cpu().numpy(), values.cpu().numpy()
+
+    keys = [view.tobytes() for view in views]
+    if not all(key in known for key in keys):
+        logits, values = agent(np.array(views))
+        rows = torch.cat([logits, values[:, None]], dim=1).cpu().numpy()
+        known.update(zip(keys, rows, strict=True))
+    outputs = np.array([known[key] for key in keys])
     return outputs[:, :-1], outputs[:, -1]
 
 
@@ -625,8 +628,9 @@ def hidden_dependence(agent: Agent, view: Array) -> str:
         twin.train(training)
         attributes = snapshot(list(twin.modules()))
         streams = random_streams()
-        batches = (repeated, repeated, mixed, repeated[:1])
-        first, again, in_company, alone = (torch.column_stack(twin(x)) for x in batches)
+        first = torch.column_stack(twin(repeated))
+        again = torch.column_stack(twin(repeated))
+        in_company = torch.column_stack(twin(mixed))
 
         if random_streams() != streams:
             return "draws random numbers"
@@ -634,7 +638,7 @@ def hidden_dependence(agent: Agent, view: Array) -> str:
             return "changes its attributes in a forward pass"
         if not first.equal(again):
             return "gives one view different outputs"
-        # Another size of batch rounds in another way, so only the first test can be exact.
+        alone = torch.column_stack(twin(repeated[:1]))  # another size rounds in another way
         if not first[0].equal(in_company[0]) or not first.allclose(alone, rtol=1e-3, atol=1e-3):
             return "looks across the batch"
     return ""
@@ -649,7 +653,9 @@ def snapshot(layers: list[nn.Module]) -> bytes:
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> int | None:
-            return id(thing) if hasattr(thing, "__name__") and not ismethod(thing) else None
+            if isinstance(thing, Tensor):
+                return zlib.crc32(thing.detach().float().numpy().tobytes())
+            return id(thing) if hasattr(thing, "__name__") else None
 
     file = io.BytesIO()
     Pickler(file).dump([vars(layer) for layer in layers])
@@ -663,18 +669,20 @@ def fast_view(world: Any) -> dict[str, Any]:
     dx, dy = world.dir_vec.tolist()
     width, height = world.width, world.height
     grid = world.grid.grid
-    wall = Wall()  # what MiniGrid shows beyond the grid
+    wall = bytes(Wall().encode())  # what MiniGrid shows beyond the grid
+    empty = bytes([OBJECT_TO_IDX["empty"], 0, 0])
 
-    cells = []
+    codes = bytearray()
     for right in range(-(size // 2), size // 2 + 1):
         for ahead in range(size - 1, -1, -1):
             i = x + ahead * dx - right * dy
             j = y + ahead * dy + right * dx
-            cells.append(grid[j * width + i] if 0 <= i < width and 0 <= j < height else wall)
-    cells[size // 2 * size + size - 1] = world.carrying  # the agent's own cell
+            if 0 <= i < width and 0 <= j < height:
+                cell = grid[j * width + i] if ahead or right else world.carrying
+                codes.extend(cell.encode() if cell else empty)
+            else:
+                codes += wall
 
-    empty = (OBJECT_TO_IDX["empty"], 0, 0)
-    codes = bytearray([n for cell in cells for n in (cell.encode() if cell else empty)])
     image = np.frombuffer(codes, np.uint8).reshape(size, size, 3)
     return {"image": image, "direction": world.agent_dir, "mission": world.mission}
 
@@ -821,7 +829,11 @@ def random_views(args: Args, env_id: str, count: int) -> list[Array]:
 def output_of(layer: nn.Module, agent: Agent, views: Tensor) -> Tensor:
     """What `layer` first gives when the agent looks at `views`."""
     outputs = []
-    with layer.register_forward_hook(lambda _, __, output: outputs.append(output.float().clone())):
+
+    def keep(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+        outputs.append((output[0] if isinstance(output, tuple) else output).float().clone())
+
+    with layer.register_forward_hook(keep):
         agent(views)
     return outputs[0]
 
@@ -1241,6 +1253,8 @@ class Run:
         self.save()
         for name, data in logs.items():
             self.write(f"{name}.csv", data)
+            if not data and name in OPTIONAL_LOGS:
+                (self.dir / f"{name}.csv").unlink()
 
         if self.args.track:
             self.config["wandb_id"] = start_tracking(self.dir, self.config)

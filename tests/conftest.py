@@ -1,4 +1,5 @@
 import importlib
+import shutil
 
 import pytest
 import torch
@@ -39,3 +40,8 @@ def finished_run(script, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "copy")

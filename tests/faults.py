@@ -1,7 +1,9 @@
 """Faults to inject into a training process. Each returns a `prepare` for `harness.Process`."""
 
+import fcntl
 import itertools
 import os
+import resource
 import signal
 import sys
 import time
@@ -19,7 +21,9 @@ def _intercept(name, call, action, module):
     original, calls = getattr(owner, attribute), itertools.count(1)
 
     def replacement(*args, **kwargs):
-        return action(original, *args, **kwargs) if next(calls) == call else original(*args, **kwargs)
+        return (
+            action(original, *args, **kwargs) if next(calls) == call else original(*args, **kwargs)
+        )
 
     setattr(owner, attribute, replacement)
 
@@ -43,11 +47,70 @@ def hang(*_, **__):
     time.sleep(300)
 
 
-def half_a_checkpoint(save, data, file):
-    save(data, file)
-    file.truncate(file.tell() // 2)
-    file.flush()
-    kill()
+def _half_a_checkpoint(call, module):
+    calls = itertools.count(1)
+    write = module.write_atomically
+
+    def replacement(path, data):
+        if path.name == "checkpoint.pt" and next(calls) == call:
+            path.with_name(".partial").write_bytes(data[: len(data) // 2])
+            kill()
+        write(path, data)
+
+    module.write_atomically = replacement
+
+
+def half_a_checkpoint(call):
+    return partial(_half_a_checkpoint, call)
+
+
+def suspend(function, *args):
+    """Wait, as a suspended process does, until the test removes the file `suspended`."""
+    Path("suspended").touch()
+    while Path("suspended").exists():
+        time.sleep(0.02)
+    return function(*args)
+
+
+def limit_files(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+def room_for_three_bytes(append_rows, path, *args):
+    limit_files(path.stat().st_size + 3)
+    try:
+        return append_rows(path, *args)
+    finally:
+        limit_files(resource.RLIM_INFINITY)
+
+
+def disk_fills(size, function, *args):
+    limit_files(size)
+    return function(*args)
+
+
+def _without_locks(number, module):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    fcntl.flock = flock
+
+
+def without_locks(number):
+    return partial(_without_locks, number)
+
+
+def _bf16(native, module):
+    torch.cpu.get_capabilities = lambda: {"avx512_bf16": native}
+
+
+def cpu(has_bf16):
+    return partial(_bf16, has_bf16)
+
+
+def two_threads(module):
+    os.environ["OMP_NUM_THREADS"] = "2"
+    torch.set_num_threads(2)
 
 
 def half_a_row(log, run, name, rows, scalars):

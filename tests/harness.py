@@ -1,6 +1,7 @@
 """Runs a training script in a process of its own, and reads what it wrote."""
 
 import importlib.util
+import json
 import multiprocessing
 import os
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -17,7 +19,12 @@ ROOT = Path(__file__).resolve().parent.parent
 NAMES = ["ppo_cnn_domain", "ppo_gnn_domain", "ppo_cnn_task", "ppo_gnn_task"]
 SMALL_TASKS = ["MiniGrid-GoToDoor-5x5-v0", "MiniGrid-Empty-5x5-v0", "MiniGrid-GoToObject-6x6-N2-v0"]
 
-# Each process is forked from one that has already imported the libraries, which saves seconds a run.
+# For slow tests of shared code: these two hold every block, and test_sync.py vouches for the rest.
+on_two_scripts = pytest.mark.parametrize(
+    "script", ["ppo_gnn_domain", "ppo_cnn_task"], indirect=True
+)
+
+# Each process is forked from one that has imported the libraries, which saves seconds a run.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     "torch torch._dynamo torch_geometric torch.utils.tensorboard minigrid tyro pandas pytest".split()
@@ -38,12 +45,24 @@ def load(path):
     return module
 
 
+def edited(name, path, *replacements):
+    """A copy of the script `name` at `path`, with each (old, new) pair of texts replaced."""
+    text = (ROOT / f"{name}.py").read_text()
+    for old, new in replacements:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    path.write_text(text)
+    return path
+
+
 def child(path, flags, prepare, cwd, output):
     os.chdir(cwd)
     for descriptor, name in (1, "out"), (2, "err"):
         os.dup2(os.open(Path(output, name), os.O_WRONLY | os.O_CREAT), descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.argv, module = [str(path), *flags], load(path)
+    sys.argv = [str(path), *flags]
+    sys.path.insert(0, str(Path(path).parent))  # as Python does for a script
+    module = load(path)
     if prepare:
         prepare(module)
     module.main()
@@ -54,7 +73,12 @@ class Process:
 
     def __init__(self, script, *flags, prepare=None, cwd=None):
         self.output = tempfile.TemporaryDirectory()
-        arguments = getattr(script, "__file__", script), list(map(str, flags)), prepare, cwd or self.output.name
+        arguments = (
+            getattr(script, "__file__", script),
+            list(map(str, flags)),
+            prepare,
+            cwd or self.output.name,
+        )
         self.process = PROCESSES.Process(target=child, args=(*arguments, self.output.name))
         self.process.start()
 
@@ -62,7 +86,11 @@ class Process:
         self.process.join(300)
         self.process.kill()
         with self.output as folder:
-            return Result(self.process.exitcode, Path(folder, "out").read_text(), Path(folder, "err").read_text())
+            return Result(
+                self.process.exitcode,
+                Path(folder, "out").read_text(),
+                Path(folder, "err").read_text(),
+            )
 
 
 def run(script, *flags, **options):
@@ -73,7 +101,8 @@ def tiny(script):
     """Flags for three phases of two rollouts each, on the CPU."""
     is_task = "task" in Path(getattr(script, "__file__", script)).name
     envs = ["--env-ids", *SMALL_TASKS] if is_task else ["--env-id", SMALL_TASKS[0]]
-    sizes = "--num-envs 2 --num-steps 16 --phase-steps 64 --total-timesteps 192 --num-minibatches 2 --update-epochs 1"
+    sizes = "--num-envs 2 --num-steps 16 --phase-steps 64 --total-timesteps 192"
+    sizes += " --num-minibatches 2 --update-epochs 1"
     return [*envs, *sizes.split(), "--eval-episodes", "2", "--no-cuda"]
 
 
@@ -95,6 +124,14 @@ def table(run_dir, name):
     return pd.read_csv(run_dir / f"{name}.csv")
 
 
+def config(run_dir):
+    return json.loads((run_dir / "config.json").read_text())
+
+
+def resume(script, run_dir, *flags, **options):
+    return run(script, "--resume", "--run-dir", run_dir, *flags, **options)
+
+
 def weights(run_dir, name="checkpoint.pt"):
     return torch.load(run_dir / name, weights_only=True, map_location="cpu")["agent"]
 
@@ -102,14 +139,20 @@ def weights(run_dir, name="checkpoint.pt"):
 def scalars(run_dir):
     """What TensorBoard shows: (step, value) pairs for each tag."""
     events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
-    return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    return {
+        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }
 
 
-def assert_same_run(a, b, logs=("episodes.csv", "evals.csv")):
+def assert_same_run(a, b, logs=("episodes.csv", "evals.csv", "metrics.csv")):
     for name in logs:
         assert (a / name).read_bytes() == (b / name).read_bytes()
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)

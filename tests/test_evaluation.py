@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import faults
-from harness import assert_refused, assert_same_run, run, table, tiny, train
+from harness import assert_refused, assert_same_run, config, run, table, tiny, train
 
 
 class Fixed(gym.Env):
@@ -43,12 +43,21 @@ class SeedSpy(gym.Wrapper):
 
 def test_layout_seeds_differ_between_runs_phases_training_and_evaluation(script, monkeypatch):
     seeds, make_env, agent = [], script.make_env, script.Agent(script.Args())
-    monkeypatch.setattr(script, "make_env", lambda args, _: SeedSpy(make_env(args, "MiniGrid-GoToDoor-5x5-v0"), seeds))
+    monkeypatch.setattr(
+        script,
+        "make_env",
+        lambda args, _: SeedSpy(make_env(args, "MiniGrid-GoToDoor-5x5-v0"), seeds),
+    )
     monkeypatch.setattr(script, "update", lambda *_: {})
+    script.evaluate(script.Args(eval_episodes=1), agent, 0)  # the first one also probes the agent
+    seeds.clear()
     training, evaluation = [], []
     for seed in (0, 1, 2):
         args = script.Args(seed=seed, phase_steps=8, eval_episodes=8)
-        log, optimizer = SimpleNamespace(step=0, log=lambda *_: None), SimpleNamespace(param_groups=[{}])
+        log, optimizer = (
+            SimpleNamespace(step=0, log=lambda *_: None),
+            SimpleNamespace(param_groups=[{"lr": 0}]),
+        )
         for _ in range(3):
             script.train_phase(args, agent, optimizer, log, script.tqdm(disable=True))
         training += seeds
@@ -68,31 +77,65 @@ def test_evaluation_leaves_training_as_it_is(script, finished_run, tmp_path):
 
 def test_relational_features_score_the_same_in_every_domain(domain_script, tmp_path):
     train(
-        domain_script, tmp_path, "--features", "relational", "--env-id", "MiniGrid-Empty-5x5-v0", "--eval-episodes", 8
+        domain_script,
+        tmp_path,
+        "--features",
+        "relational",
+        "--env-id",
+        "MiniGrid-Empty-5x5-v0",
+        "--eval-episodes",
+        8,
     )
     returns = table(tmp_path, "evals").groupby("step")["return"]
     assert (returns.nunique() == 1).all() and returns.first().nunique() > 1
 
 
 def test_a_gif_for_each_evaluated_condition(script, tmp_path):
-    slow = ["--env-id", "MiniGrid-Empty-5x5-v0"] * (script.EXPERIMENT == "domain")  # a GoTo episode can end at once
+    slow = ["--env-id", "MiniGrid-Empty-5x5-v0"] * (
+        script.EXPERIMENT == "domain"
+    )  # a GoTo episode can end at once
     train(script, tmp_path, "--capture-video", *slow)
     conditions = table(tmp_path, "evals")[["env_id", "domain"]].drop_duplicates().values
-    assert {path.name for path in tmp_path.glob("*.gif")} == {f"{env_id}_{domain}.gif" for env_id, domain in conditions}
+    assert {path.name for path in tmp_path.glob("*.gif")} == {
+        f"{env_id}_{domain}.gif" for env_id, domain in conditions
+    }
     gifs = [Image.open(path) for path in tmp_path.glob("*.gif")]
-    assert len(gifs) == 3 and all(gif.width == 2 * gif.height for gif in gifs) and max(x.n_frames for x in gifs) > 1
+    assert (
+        len(gifs) == 3
+        and all(gif.width == 2 * gif.height for gif in gifs)
+        and max(x.n_frames for x in gifs) > 1
+    )
 
 
 def test_track_without_wandb_says_what_to_install(script, tmp_path):
-    assert_refused(run(script, *tiny(script), "--track", prepare=faults.without_wandb, cwd=tmp_path), "install wandb")
+    assert_refused(
+        run(script, *tiny(script), "--track", prepare=faults.without_wandb, cwd=tmp_path),
+        "install wandb",
+    )
     assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("script", ["ppo_cnn_task"], indirect=True)
 def test_track_mirrors_tensorboard(script, tmp_path):
     pytest.importorskip("wandb")
-    offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path / "cache"))
-    command = [sys.executable, script.__file__, *tiny(script), "--track", "--run-dir", tmp_path / "run"]
+    offline = dict(
+        WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path / "cache")
+    )
+    command = [
+        sys.executable,
+        script.__file__,
+        *tiny(script),
+        "--track",
+        "--run-dir",
+        tmp_path / "run",
+    ]
     subprocess.run(command, env=os.environ | offline, cwd=tmp_path, check=True, timeout=200)
     (record,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
-    assert b"losses/value_loss" in record.read_bytes() and b"/original/return" in record.read_bytes()
+    assert (
+        b"losses/value_loss" in record.read_bytes() and b"/original/return" in record.read_bytes()
+    )
+
+    longer = [*command, "--resume", "--total-timesteps", "256"]
+    subprocess.run(longer, env=os.environ | offline, cwd=tmp_path, check=True, timeout=200)
+    names = [path.name for path in (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")]
+    assert names == [f"run-{config(tmp_path / 'run')['wandb_id']}.wandb"] * 2

@@ -1,18 +1,29 @@
 """No trick for speed may change a result."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from minigrid.core.grid import Grid
 from minigrid.envs import EmptyEnv
-from torch import nn
 
 import ppo_gnn_task
 from samples import gradients, random_batch, random_views
 
+EMPTY = "MiniGrid-Empty-5x5-v0"
+
 
 def repeating_views(script):
     return random_views(script, count=10)[torch.randint(10, (50,))]
+
+
+def trusted(script):
+    args = script.Args()
+    agent = script.Agent(args)
+    script.try_shortcuts(args, agent, random_views(script, count=1)[0].numpy())
+    return agent
 
 
 def batch_sizes(agent):
@@ -21,30 +32,40 @@ def batch_sizes(agent):
     return sizes
 
 
-def test_fast_view_equals_minigrids_in_every_registered_environment_that_uses_it():
+@pytest.mark.parametrize(("size", "steps"), [(7, 400), (3, 30), (9, 30)])
+def test_fast_view_equals_minigrids_in_every_registered_environment_that_uses_it(size, steps):
     """One script stands for all four: test_sync.py shows that they share this code."""
     fast, seen = set(), set()
     for env_id, spec in gym.registry.items():
-        if not str(spec.entry_point).startswith("minigrid.") or "WFC" in env_id:  # WFC needs another package
+        if (
+            not str(spec.entry_point).startswith("minigrid.") or "WFC" in env_id
+        ):  # WFC needs another package
             continue
-        ours, rng = ppo_gnn_task.make_env(ppo_gnn_task.Args(), env_id), np.random.default_rng(0)
+        ours, rng = (
+            ppo_gnn_task.make_env(ppo_gnn_task.Args(view_size=size), env_id),
+            np.random.default_rng(0),
+        )
         if "gen_obs" not in vars(ours.unwrapped):
             continue
         fast.add(env_id)
-        plain, ended = gym.make(env_id, disable_env_checker=True), True
-        for step in range(400):
+        plain, ended = gym.make(env_id, disable_env_checker=True, agent_view_size=size), True
+        for step in range(steps):
             if ended:
                 view, expected, ended = ours.reset(seed=step)[0], plain.reset(seed=step)[0], False
             else:
                 action = int(rng.choice([0, 1, 2, 2, 2, 2, 3, 3, 4, 5]) % plain.action_space.n)
-                (view, *outcome, _), (expected, *expected_outcome, _) = ours.step(action), plain.step(action)
+                (view, *outcome, _), (expected, *expected_outcome, _) = (
+                    ours.step(action),
+                    plain.step(action),
+                )
                 assert outcome == expected_outcome
                 ended = any(outcome[1:])
             assert view.dtype == np.uint8 and view.tobytes() == expected["image"].tobytes(), env_id
+            assert "gen_obs" in vars(ours.unwrapped)  # it has not stepped aside
             seen |= {"carrying"} if plain.unwrapped.carrying else set()
             seen |= {"open door"} if ((view[..., 0] == 4) & (view[..., 2] == 0)).any() else set()
     assert fast >= set(ppo_gnn_task.Args().env_ids) and "MiniGrid-DoorKey-8x8-v0" not in fast
-    assert seen == {"carrying", "open door"}
+    assert size != 7 or seen == {"carrying", "open door"}
 
 
 class Blind(EmptyEnv):
@@ -57,37 +78,51 @@ def test_a_users_environment_keeps_its_own_view(script, monkeypatch):
     assert not script.make_env(script.Args(), "Blind-v0").reset(seed=0)[0].any()
 
 
+def test_fast_view_steps_aside_when_the_trial_fails(script, monkeypatch, capsys):
+    encode = Grid.encode
+    monkeypatch.setattr(Grid, "encode", lambda *args: encode(*args) + 1)
+    script.warn.cache_clear()
+    ours, plain = script.make_env(script.Args(), EMPTY), gym.make(EMPTY)
+    assert (ours.reset(seed=0)[0] == plain.reset(seed=0)[0]["image"]).all()
+    assert (ours.step(1)[0] == plain.step(1)[0]["image"]).all()
+    assert "fast_view differs" in capsys.readouterr().err
+
+
+def test_a_copy_of_an_environment_shows_its_own_world(script):
+    env = script.make_env(script.Args(), EMPTY)
+    env.reset(seed=0)
+    assert (copy.deepcopy(env).step(1)[0] == env.step(1)[0]).all()
+
+
+def test_no_shortcuts_leaves_no_trick(script, monkeypatch):
+    args = script.Args(shortcuts=False, cuda=False)
+    agent, views = trusted(script), repeating_views(script)
+    script.try_shortcuts(args, agent, views[0].numpy())
+    sizes, known = batch_sizes(agent), {}
+    script.forward_distinct(agent, views)
+    for _ in range(2):
+        script.consult(agent, list(views.numpy()), known)
+    assert sizes == [50, 50, 50]
+    assert "gen_obs" not in vars(script.make_env(args, EMPTY).unwrapped)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
+    assert script.device_and_precision(args) == ("cpu", "fp32")
+
+
 def test_encoding_each_view_once_gives_the_plain_loss_and_gradients(script, monkeypatch):
     args, batch = script.Args(), random_batch(script, repeating_views(script))
-    agent = script.Agent(args)
+    agent = trusted(script)
     sizes, (fast, _) = batch_sizes(agent), script.ppo_loss(args, agent, batch)
     monkeypatch.setattr(script, "forward_distinct", lambda agent, views: agent(views))
     plain, _ = script.ppo_loss(args, agent, batch)
     assert sizes == [16, 50]
     torch.testing.assert_close(fast, plain)
-    torch.testing.assert_close(gradients(fast, agent), gradients(plain, agent), atol=1e-5, rtol=1e-4)
-
-
-class FunctionalDrop(nn.Module):
-    def forward(self, x):
-        return nn.functional.dropout(x, 0.5)
-
-
-@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(128), FunctionalDrop()], ids=str)
-def test_it_switches_itself_off_for_dropout_and_batch_norm(script, layer):
-    agent = script.Agent(script.Args())
-    agent.encoder = nn.Sequential(agent.encoder, layer)
-    sizes, views = batch_sizes(agent), repeating_views(script)
-    _, values = script.forward_distinct(agent.train(), views)
-    assert sizes[-1] == 50
-    if isinstance(layer, nn.BatchNorm1d):
-        torch.testing.assert_close(values, agent(views)[1])
-    else:
-        assert len(values.unique()) == 50  # each repeat has its own mask
+    torch.testing.assert_close(
+        gradients(fast, agent), gradients(plain, agent), atol=1e-5, rtol=1e-4
+    )
 
 
 def test_known_views_get_the_networks_outputs_without_a_second_pass(script):
-    agent, views, known = script.Agent(script.Args()), random_views(script, count=8), {}
+    agent, views, known = trusted(script), random_views(script, count=8), {}
     expected, sizes = torch.column_stack(agent(views)).detach().numpy(), batch_sizes(agent)
     script.consult(agent, list(views.numpy()), known)
     outputs = script.consult(agent, list(views.numpy()[::-1]), known)
@@ -106,9 +141,26 @@ def test_bf16_is_the_encoders_alone_and_differs_only_by_rounding(script):
 
 @pytest.mark.parametrize(("native", "expected"), [(True, "bf16"), (False, "fp32")])
 def test_auto_precision_follows_the_hardware(script, monkeypatch, native, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, raising=False
+    )
     assert script.device_and_precision(script.Args(cuda=False)) == ("cpu", expected)
     assert script.device_and_precision(script.Args(cuda=False, precision="fp32")) == ("cpu", "fp32")
+
+
+def test_auto_precision_is_fp32_where_torch_cannot_tell(script, monkeypatch):
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert script.device_and_precision(script.Args(cuda=False)) == ("cpu", "fp32")
+
+
+@pytest.mark.parametrize(("hip", "expected"), [(None, "bf16"), ("6.2", "fp32")])
+def test_auto_precision_does_not_take_rocms_word(script, monkeypatch, hip, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    args = script.Args(torch_deterministic=False)
+    assert script.device_and_precision(args) == ("cuda", expected)
 
 
 def test_one_thread_unless_omp_num_threads_is_set(script, monkeypatch):

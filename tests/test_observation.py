@@ -11,7 +11,10 @@ THINGS = ["door", "key", "ball", "box"]
 
 
 def marked(script, mission):
-    return {(IDX_TO_OBJECT[kind], IDX_TO_COLOR[colour]) for kind, colour in np.argwhere(script.named_objects(mission))}
+    return {
+        (IDX_TO_OBJECT[kind], IDX_TO_COLOR[colour])
+        for kind, colour in np.argwhere(script.named_objects(mission))
+    }
 
 
 @pytest.mark.parametrize(
@@ -45,16 +48,31 @@ def test_the_mission_plane_marks_the_cell_that_pays(script, env_id):
 def test_the_mission_plane_is_worked_out_before_relabelling(domain_script):
     args, env_id = domain_script.Args(observe_mission=True), "MiniGrid-GoToObject-8x8-N2-v0"
     envs = [domain_script.make_eval_env(args, env_id, domain) for domain in domain_script.DOMAINS]
-    original, switched, unseen = (np.array([env.reset(seed=seed)[0] for seed in range(10)]) for env in envs)
+    original, switched, unseen = (
+        np.array([env.reset(seed=seed)[0] for seed in range(10)]) for env in envs
+    )
     assert original[..., 3].any() and (original != switched).any()
-    assert (original[..., 3] == switched[..., 3]).all() and (original[..., 3] == unseen[..., 3]).all()
+    assert (original[..., 3] == switched[..., 3]).all() and (
+        original[..., 3] == unseen[..., 3]
+    ).all()
 
 
 def test_onehot_is_minigrids_own(script):
     env_id = "MiniGrid-DoorKey-6x6-v0"
     view = script.make_env(script.Args(), env_id).reset(seed=3)[0]
     expected = OneHotPartialObsWrapper(gym.make(env_id)).reset(seed=3)[0]["image"]
-    assert (script.to_planes(torch.as_tensor(view)[None], "onehot")[0].permute(1, 2, 0).numpy() == expected).all()
+    assert (
+        script.to_planes(torch.as_tensor(view)[None], "onehot")[0].permute(1, 2, 0).numpy()
+        == expected
+    ).all()
+
+
+def test_scaled_divides_the_ids_and_leaves_the_mission(script):
+    views = random_views(script, observe_mission=True)
+    ids, scaled = (script.to_planes(views, features) for features in ("ids", "scaled"))
+    assert (
+        scaled[:, :3].equal(ids[:, :3] / 255) and scaled[:, 3].equal(ids[:, 3]) and ids[:, 3].any()
+    )
 
 
 def relabelled(views, rng):
@@ -68,9 +86,20 @@ def relabelled(views, rng):
 
 @pytest.mark.parametrize("features", ["relational", "ids", "onehot"])
 def test_proposition_1_holds_for_relational_features_alone(script, features):
-    env_ids = ["Empty-8x8", "GoToDoor-8x8", "GoToObject-8x8-N2", "KeyCorridorS3R3", "LavaCrossingS9N2"]
-    views = torch.cat([random_views(script, f"MiniGrid-{x}-v0", 8, observe_mission=True) for x in env_ids])
-    agent, rng = script.Agent(script.Args(features=features, observe_mission=True)), np.random.default_rng(1)
+    env_ids = [
+        "Empty-8x8",
+        "GoToDoor-8x8",
+        "GoToObject-8x8-N2",
+        "KeyCorridorS3R3",
+        "LavaCrossingS9N2",
+    ]
+    views = torch.cat(
+        [random_views(script, f"MiniGrid-{x}-v0", 8, observe_mission=True) for x in env_ids]
+    )
+    agent, rng = (
+        script.Agent(script.Args(features=features, observe_mission=True)),
+        np.random.default_rng(1),
+    )
     logits = agent(views)[0]
     assert len(logits.unique(dim=0)) > 10  # it does look at its input
     for _ in range(10):
@@ -79,6 +108,8 @@ def test_proposition_1_holds_for_relational_features_alone(script, features):
 
 def test_relational_features_of_a_view_worked_out_by_hand(script):
     view = torch.tensor([1, 0, 0], dtype=torch.uint8).repeat(1, 7, 7, 1)
-    view[0, 2, 3], view[0, 2, 4], view[0, 5, 5] = torch.tensor([[4, 0, 2], [4, 0, 1], [4, 2, 1]])  # red, red, blue door
+    view[0, 2, 3], view[0, 2, 4], view[0, 5, 5] = torch.tensor(
+        [[4, 0, 2], [4, 0, 1], [4, 2, 1]]
+    )  # red, red, blue door
     cell = script.to_planes(view, "relational")[0, :, 2, 3]
     assert cell.tolist() == pytest.approx([0, 0, 2, 1 / 3, 1 / 2, 0, 0, 0, 0, 1, 1, 0, 0, 0])

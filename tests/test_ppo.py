@@ -22,7 +22,12 @@ class Counter(gym.Env):
 
     def step(self, action):
         self.t += 1
-        return np.full((7, 7, 3), self.t, np.uint8), 0.0, *(self.ending if self.t == self.length else (False,) * 2), {}
+        return (
+            np.full((7, 7, 3), self.t, np.uint8),
+            0.0,
+            *(self.ending if self.t == self.length else (False,) * 2),
+            {},
+        )
 
 
 class Oracle(torch.nn.Linear):
@@ -40,12 +45,18 @@ def counters(count, *settings):
     return [gym.wrappers.RecordEpisodeStatistics(Counter(*settings)) for _ in range(count)]
 
 
-@pytest.mark.parametrize(("terminated", "truncated", "target"), [(False, True, 1.8), (True, False, 0), (True, True, 0)])
-def test_a_time_limit_is_bootstrapped_and_nothing_leaks_across_an_end(script, terminated, truncated, target):
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "target"), [(False, True, 1.8), (True, False, 0), (True, True, 0)]
+)
+def test_a_time_limit_is_bootstrapped_and_nothing_leaks_across_an_end(
+    script, terminated, truncated, target
+):
     args = script.Args(gamma=0.9, gae_lambda=1)
     batch, _ = rollout(script, args, Oracle(), counters(1, 2, terminated, truncated), steps=5)
     cut_short = 0.9 * 1  # the rollout ends on a view of value 1
-    assert batch.returns.tolist() == pytest.approx([0.9 * target, target, 0.9 * target, target, cut_short], abs=1e-6)
+    assert batch.returns.tolist() == pytest.approx(
+        [0.9 * target, target, 0.9 * target, target, cut_short], abs=1e-6
+    )
 
 
 def test_each_environment_gets_its_own_value_at_a_time_limit(script):
@@ -55,7 +66,9 @@ def test_each_environment_gets_its_own_value_at_a_time_limit(script):
 
 
 def test_no_filler_step_follows_an_episode(script):
-    batch, episodes = rollout(script, script.Args(), Oracle(), counters(2, 3, True, False), steps=12)
+    batch, episodes = rollout(
+        script, script.Args(), Oracle(), counters(2, 3, True, False), steps=12
+    )
     assert [episode["l"] for episode in episodes] == [3] * 8
     assert batch.views[:, 0, 0, 0].tolist() == [0, 0, 1, 1, 2, 2] * 4
 
@@ -67,7 +80,13 @@ def test_episodes_that_end_together_are_all_kept(script):
 
 def test_actions_follow_the_policy(script):
     probabilities = torch.tensor([0.1, 0.6, 0.3])
-    batch, _ = rollout(script, script.Args(), Oracle(probabilities.tolist()), counters(8, 3, True, False), steps=500)
+    batch, _ = rollout(
+        script,
+        script.Args(),
+        Oracle(probabilities.tolist()),
+        counters(8, 3, True, False),
+        steps=500,
+    )
     torch.testing.assert_close(batch.actions.bincount() / 4000, probabilities, atol=0.025, rtol=0)
     torch.testing.assert_close(batch.log_probs, probabilities.log()[batch.actions])
 
@@ -81,7 +100,9 @@ def test_advantages_equal_those_of_stable_baselines3(script):
     ours = script.gae(args, rewards[:30], values[:30], next_values, terminated, ended)
 
     buffer = make_model(script.ENCODER, "MiniGrid-Empty-5x5-v0", args).rollout_buffer
-    buffer.rewards[:] = rewards[:30] + args.gamma * final_values[:30] * timeout  # as its collect_rollouts does
+    buffer.rewards[:] = (
+        rewards[:30] + args.gamma * final_values[:30] * timeout
+    )  # as its collect_rollouts does
     buffer.values[:], buffer.episode_starts[1:] = values[:30], ended[:-1]
     buffer.compute_returns_and_advantage(torch.as_tensor(values[30]), ended[-1])
     np.testing.assert_allclose(ours, buffer.advantages, atol=1e-5)
@@ -90,12 +111,20 @@ def test_advantages_equal_those_of_stable_baselines3(script):
 def stable_baselines3_twin(script, args, agent):
     """Its model with our weights, and its parameters in the order of ours."""
     model = make_model(script.ENCODER, "MiniGrid-Empty-5x5-v0", args)
-    policy, sage = model.policy, {"rel.weight": "l.weight", "root.weight": "r.weight", "root.bias": "l.bias"}
+    policy, sage = (
+        model.policy,
+        {"rel.weight": "l.weight", "root.weight": "r.weight", "root.bias": "l.bias"},
+    )
     theirs = []
     for name, _ in agent.encoder.named_parameters():
         start, marker, end = name.partition("lin_")
         theirs.append(policy.features_extractor.get_parameter(start + marker + sage.get(end, "")))
-    for part in policy.mlp_extractor.policy_net, policy.action_net, policy.mlp_extractor.value_net, policy.value_net:
+    for part in (
+        policy.mlp_extractor.policy_net,
+        policy.action_net,
+        policy.mlp_extractor.value_net,
+        policy.value_net,
+    ):
         theirs += part.parameters()
     assert len(theirs) == len(list(policy.parameters()))
     for target, source in zip(theirs, agent.parameters(), strict=True):
@@ -103,15 +132,27 @@ def stable_baselines3_twin(script, args, agent):
     return model, theirs
 
 
-def test_loss_and_gradients_equal_those_of_stable_baselines3(script):
-    args = script.Args(num_envs=1, num_steps=64, num_minibatches=1, update_epochs=1, learning_rate=0, max_grad_norm=1e9)
+@pytest.mark.parametrize("norm_adv", [False, True])
+def test_loss_and_gradients_equal_those_of_stable_baselines3(script, norm_adv):
+    args = script.Args(
+        num_envs=1,
+        num_steps=64,
+        num_minibatches=1,
+        update_epochs=1,
+        learning_rate=0,
+        max_grad_norm=1e9,
+        norm_adv=norm_adv,
+    )
     agent, batch = script.Agent(args), random_batch(script, random_views(script, count=64))
     agent.actor[-1].weight.data *= 30
     loss, stats = script.ppo_loss(args, agent, batch)
 
     model, their_parameters = stable_baselines3_twin(script, args, agent)
     buffer = model.rollout_buffer
-    buffer.observations[:, 0], buffer.actions[:, 0, 0] = batch.views.permute(0, 3, 1, 2), batch.actions
+    buffer.observations[:, 0], buffer.actions[:, 0, 0] = (
+        batch.views.permute(0, 3, 1, 2),
+        batch.actions,
+    )
     buffer.log_probs[:, 0], buffer.advantages[:, 0], buffer.returns[:, 0] = batch[2:]
     buffer.full = True
     model.set_logger(configure(format_strings=[]))
@@ -120,27 +161,49 @@ def test_loss_and_gradients_equal_those_of_stable_baselines3(script):
     assert 0.2 < stats["clipfrac"] == logged["train/clip_fraction"] < 0.9
     assert loss.item() == pytest.approx(logged["train/loss"], rel=1e-5)
     assert stats["approx_kl"].item() == pytest.approx(logged["train/approx_kl"], rel=1e-4)
-    torch.testing.assert_close(gradients(loss, agent), [p.grad for p in their_parameters], atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(
+        gradients(loss, agent), [p.grad for p in their_parameters], atol=1e-5, rtol=1e-3
+    )
 
 
 def test_a_short_run_learns_a_small_task(script, tmp_path):
     """Another CPU's rounding acts like another seed. Across seeds, returns start below 0.3 and end at 0.7 to 0.95."""
     flag = "--env-id" if script.EXPERIMENT == "domain" else "--env-ids"
     sizes = "--num-steps 32 --num-minibatches 2 --gamma 0.9 --total-timesteps 16384 --phase-steps 16384".split()
-    assert run(script, flag, "MiniGrid-Empty-5x5-v0", *sizes, "--no-cuda", "--run-dir", tmp_path).code == 0
+    assert (
+        run(script, flag, "MiniGrid-Empty-5x5-v0", *sizes, "--no-cuda", "--run-dir", tmp_path).code
+        == 0
+    )
     before, after = table(tmp_path, "evals").query("domain == 'original'")["return"]
     assert before < 0.4 and after > 0.6
 
 
-@pytest.mark.parametrize(("flags", "sixths"), [([], [6] * 6), (["--anneal-lr"], [6, 5, 4, 3, 2, 1])])
-def test_the_learning_rate_is_constant_or_falls_over_the_whole_run(script, finished_run, tmp_path, flags, sixths):
+@pytest.mark.parametrize(
+    ("flags", "sixths"), [([], [6] * 6), (["--anneal-lr"], [6, 5, 4, 3, 2, 1])]
+)
+def test_the_learning_rate_is_constant_or_falls_over_the_whole_run(
+    script, finished_run, tmp_path, flags, sixths
+):
     train(script, tmp_path, *flags)
-    assert [rate for _, rate in scalars(tmp_path)["charts/learning_rate"]] == pytest.approx(np.array(sixths) * 5e-4 / 6)
-    assert weights(tmp_path)["actor.0.weight"].equal(weights(finished_run)["actor.0.weight"]) == (not flags)
+    assert [rate for _, rate in scalars(tmp_path)["charts/learning_rate"]] == pytest.approx(
+        np.array(sixths) * 2.5e-4 / 6
+    )
+    assert weights(tmp_path)["actor.0.weight"].equal(weights(finished_run)["actor.0.weight"]) == (
+        not flags
+    )
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(script, tmp_path):
-    result = run(script, *tiny(script), "--run-dir", tmp_path, prepare=faults.at("ppo_loss", 8, faults.nan_loss))
+    result = run(
+        script,
+        *tiny(script),
+        "--run-dir",
+        tmp_path,
+        prepare=faults.at("ppo_loss", 8, faults.nan_loss),
+    )
     assert_refused(result, "non-finite")
-    assert torch.load(tmp_path / "checkpoint.pt")["step"] == 64 and not (tmp_path / "finished").exists()
+    assert (
+        torch.load(tmp_path / "checkpoint.pt")["step"] == 64
+        and not (tmp_path / "finished").exists()
+    )
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())

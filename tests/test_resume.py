@@ -1,6 +1,5 @@
 import json
 import shlex
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -10,33 +9,38 @@ import torch
 
 import faults
 from faults import at, kill
-from harness import Process, assert_refused, assert_same_run, contents, run, scalars, table, tiny, train, weights
+from harness import (
+    Process,
+    assert_refused,
+    assert_same_run,
+    contents,
+    on_two_scripts,
+    resume,
+    run,
+    scalars,
+    table,
+    tiny,
+    train,
+    weights,
+)
 
 KILLS = {
     "before the config": at("os.replace", 1, kill),
-    "before the first checkpoint": at("torch.save", 1, faults.half_a_checkpoint),
+    "before the first checkpoint": faults.half_a_checkpoint(1),
     "before the first evaluation": at("evaluate", 1, kill),
     "in the first phase": at("update", 2, kill),
     "in a rollout": at("gae", 4, kill),
     "in an evaluation": at("play", 8, kill),
-    "in a row of episodes": at("Run.log", 6, faults.half_a_row),
-    "in a row of evaluations": at("Run.log", 7, faults.half_a_row),
-    "in a checkpoint": at("torch.save", 3, faults.half_a_checkpoint),
-    "in the last checkpoint": at("torch.save", 4, faults.half_a_checkpoint),
+    "in a row of episodes": at("Run.log", 8, faults.half_a_row),
+    "in a row of evaluations": at("Run.log", 9, faults.half_a_row),
+    "in a row of metrics": at("Run.log", 10, faults.half_a_row),
+    "in a checkpoint": faults.half_a_checkpoint(3),
+    "in the last checkpoint": faults.half_a_checkpoint(4),
 }
-
-
-def resume(script, run_dir, *flags, **options):
-    return run(script, "--resume", "--run-dir", run_dir, *flags, **options)
 
 
 def shown(run_dir):
     return {tag: points for tag, points in scalars(run_dir).items() if tag != "charts/SPS"}
-
-
-@pytest.fixture
-def copy(finished_run, tmp_path):
-    return shutil.copytree(finished_run, tmp_path / "copy")
 
 
 def test_one_seed_gives_one_run(script, finished_run, tmp_path):
@@ -46,6 +50,7 @@ def test_one_seed_gives_one_run(script, finished_run, tmp_path):
     assert not table(tmp_path / "other", "episodes").equals(table(finished_run, "episodes"))
 
 
+@on_two_scripts
 @pytest.mark.parametrize("moment", KILLS)
 def test_a_killed_run_ends_as_an_unbroken_one(script, finished_run, tmp_path, moment):
     assert resume(script, tmp_path, *tiny(script), prepare=KILLS[moment]).code == -signal.SIGKILL
@@ -57,7 +62,10 @@ def test_a_killed_run_ends_as_an_unbroken_one(script, finished_run, tmp_path, mo
 
 
 def test_a_run_killed_again_and_again_needs_no_flags_to_go_on(script, finished_run, tmp_path):
-    assert run(script, *tiny(script), "--run-dir", tmp_path, prepare=at("update", 4, kill)).code == -signal.SIGKILL
+    assert (
+        run(script, *tiny(script), "--run-dir", tmp_path, prepare=at("update", 4, kill)).code
+        == -signal.SIGKILL
+    )
     for fault in at("update", 1, kill), at("evaluate", 2, kill):
         assert resume(script, tmp_path, prepare=fault).code == -signal.SIGKILL
     assert resume(script, tmp_path).code == 0
@@ -85,13 +93,19 @@ def test_a_run_is_extended(script, finished_run, tmp_path):
 def test_a_run_that_a_longer_one_would_not_begin_like_is_not_extended(script, tmp_path, flags):
     train(script, tmp_path, *flags.split())
     assert_refused(
-        resume(script, tmp_path, "--total-timesteps", 192), f"--total-timesteps from {flags.split()[1]} to 192"
+        resume(script, tmp_path, "--total-timesteps", 192),
+        f"--total-timesteps from {flags.split()[1]} to 192",
     )
 
 
 @pytest.mark.parametrize(
     ("flag", "old", "new"),
-    [("--seed", 1, 2), ("--gamma", 0.99, 0.9), ("--total-timesteps", 192, 128), ("--features", "ids", "onehot")],
+    [
+        ("--seed", 1, 2),
+        ("--gamma", 0.95, 0.9),
+        ("--total-timesteps", 192, 128),
+        ("--features", "ids", "onehot"),
+    ],
 )
 def test_another_setting_is_refused_with_both_values(script, copy, flag, old, new):
     before = contents(copy)
@@ -113,21 +127,32 @@ def flip_a_byte(data):
 
 DAMAGE = {
     "flipped byte": ("checkpoint.pt", flip_a_byte, "checkpoint.pt is damaged"),
-    "cut checkpoint": ("checkpoint.pt", lambda data: data[:1000], "checkpoint.pt is missing, damaged"),
+    "cut checkpoint": (
+        "checkpoint.pt",
+        lambda data: data[:1000],
+        "checkpoint.pt is missing, damaged",
+    ),
     "cut config": ("config.json", lambda data: data[:100], "config.json is missing, damaged"),
-    "newer format": ("config.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "format 2"),
+    "newer format": (
+        "config.json",
+        lambda data: data.replace(b'"format": 1', b'"format": 2'),
+        "format 2",
+    ),
     "sibling": ("config.json", lambda data: data.replace(b'nn",', b'",'), "another script"),
     "changed log": ("episodes.csv", flip_a_byte, "episodes.csv was changed"),
     "lost checkpoint": ("checkpoint.pt", None, "checkpoint.pt"),
-    "lost episodes": ("episodes.csv", None, "episodes.csv"),
+    "lost episodes": ("episodes.csv", None, "episodes.csv was changed, cut or removed"),
     "lost evaluations": ("evals.csv", None, "evals.csv"),
 }
 
 
+@on_two_scripts
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_folder_is_named_and_left_as_it_is(script, copy, damage):
     name, change, message = DAMAGE[damage]
-    (copy / name).write_bytes(change((copy / name).read_bytes())) if change else (copy / name).unlink()
+    (copy / name).write_bytes(change((copy / name).read_bytes())) if change else (
+        copy / name
+    ).unlink()
     before = contents(copy)
     assert_refused(resume(script, copy, "--total-timesteps", 256), message)
     assert contents(copy) == before
@@ -135,7 +160,14 @@ def test_a_damaged_folder_is_named_and_left_as_it_is(script, copy, damage):
 
 def test_a_folder_that_a_live_process_writes_is_left_to_it(script, tmp_path):
     folder = tmp_path / "run"
-    first = Process(script, *tiny(script), "--run-dir", folder, prepare=at("update", 3, faults.hang), cwd=tmp_path)
+    first = Process(
+        script,
+        *tiny(script),
+        "--run-dir",
+        folder,
+        prepare=at("update", 3, faults.hang),
+        cwd=tmp_path,
+    )
     try:
         while first.process.is_alive() and not (tmp_path / "hanging").exists():
             time.sleep(0.05)
@@ -150,14 +182,21 @@ def test_a_folder_that_a_live_process_writes_is_left_to_it(script, tmp_path):
 def test_a_finished_run_prints_its_evaluation_and_trains_no_further(script, copy):
     before, result = contents(copy), resume(script, copy, "--capture-video")
     for row in table(copy, "evals").query("step == 192").to_dict("records"):
-        assert f"{row['env_id']} {row['domain']} return {row['return']:.3f}" in " ".join(result.out.split())
+        assert f"{row['env_id']} {row['domain']} return {row['return']:.3f}" in " ".join(
+            result.out.split()
+        )
     assert before.items() < contents(copy).items() and len(list(copy.glob("*.gif"))) == 3
 
 
 def test_keep_checkpoints_keeps_the_weights_of_each_phase(script, tmp_path):
     train(script, tmp_path / "long", "--keep-checkpoints")
     train(script, tmp_path / "short", "--total-timesteps", 64)
-    assert sorted(int(path.stem) for path in tmp_path.glob("long/checkpoints/*.pt")) == [0, 64, 128, 192]
+    assert sorted(int(path.stem) for path in tmp_path.glob("long/checkpoints/*.pt")) == [
+        0,
+        64,
+        128,
+        192,
+    ]
     first_phase = script.load_agent(tmp_path / "long", "checkpoints/64.pt").state_dict()
     torch.testing.assert_close(first_phase, weights(tmp_path / "short"), rtol=0, atol=0)
 
@@ -167,5 +206,7 @@ def test_a_checkpoint_marked_as_a_gpus_loads_on_the_cpu(script, copy, monkeypatc
     monkeypatch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
     torch.save(checkpoint, copy / "checkpoint.pt")
     assert b"cuda:0" in (copy / "checkpoint.pt").read_bytes()
-    torch.testing.assert_close(script.load_agent(copy).state_dict(), checkpoint["agent"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        script.load_agent(copy).state_dict(), checkpoint["agent"], rtol=0, atol=0
+    )
     assert resume(script, copy, "--total-timesteps", 256).code == 0

@@ -11,7 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ppo_gnn_domain
-from harness import ROOT, load, run, scalars, table, train
+from harness import ROOT, assert_same_run, config, load, resume, run, scalars, table, train
 from madeup import report
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format1"
@@ -19,9 +19,13 @@ FORMAT_1 = ROOT / "tests" / "fixtures" / "format1"
 
 def test_config_and_the_copy_of_the_script(script, finished_run):
     config, source = json.loads((finished_run / "config.json").read_text()), Path(script.__file__)
-    assert config["format"] == 1 and source.stem == f"ppo_{config['encoder']}_{config['experiment']}"
+    assert (
+        config["format"] == 1 and source.stem == f"ppo_{config['encoder']}_{config['experiment']}"
+    )
     assert config["parameters"] == {"cnn": 467_896, "gnn": 458_040}[script.ENCODER]
-    assert config["args"].keys() == asdict(script.Args()).keys() and config["args"]["num_steps"] == 16
+    assert (
+        config["args"].keys() == asdict(script.Args()).keys() and config["args"]["num_steps"] == 16
+    )
     assert config["device"] == "cpu" and config["precision"] in ("fp32", "bf16")
     assert config["versions"]["torch"] == torch.__version__
     assert (finished_run / source.name).read_bytes() == source.read_bytes()
@@ -29,20 +33,31 @@ def test_config_and_the_copy_of_the_script(script, finished_run):
 
 
 def test_columns(finished_run):
-    assert list(table(finished_run, "episodes")) == "step phase env_id switched return length".split()
-    assert list(table(finished_run, "evals")) == "step env_id domain episodes return success".split()
+    assert (
+        list(table(finished_run, "episodes")) == "step phase env_id switched return length".split()
+    )
+    assert (
+        list(table(finished_run, "evals")) == "step env_id domain episodes return success".split()
+    )
 
 
 def test_tensorboard_agrees_with_the_csv_files(finished_run):
     shown, episodes = scalars(finished_run), table(finished_run, "episodes")
-    assert {"charts/SPS", "charts/learning_rate", "losses/value_loss", "losses/explained_variance"} <= shown.keys()
+    assert {
+        "charts/SPS",
+        "charts/learning_rate",
+        "losses/value_loss",
+        "losses/explained_variance",
+    } <= shown.keys()
     for column in "return", "length":
         means = episodes[column].groupby((episodes["step"] + 31) // 32 * 32).mean()
         assert dict(shown[f"charts/episodic_{column}"]) == pytest.approx(means.to_dict(), abs=1e-5)
     for (env_id, domain), rows in table(finished_run, "evals").groupby(["env_id", "domain"]):
         expected = rows.set_index("step")["return"].to_dict()
         assert dict(shown[f"eval/{env_id}/{domain}/return"]) == pytest.approx(expected)
-    assert EventAccumulator(str(finished_run)).Reload().Tags()["tensors"] == ["hyperparameters/text_summary"]
+    assert EventAccumulator(str(finished_run)).Reload().Tags()["tensors"] == [
+        "hyperparameters/text_summary"
+    ]
 
 
 def test_the_bar_does_not_flood_a_log_and_the_folder_comes_last(script, tmp_path):
@@ -52,19 +67,39 @@ def test_the_bar_does_not_flood_a_log_and_the_folder_comes_last(script, tmp_path
 
 
 def test_the_folders_own_script_repeats_the_last_evaluation_in_another_process(script, tmp_path):
-    env = ["--env-id", "MiniGrid-Empty-5x5-v0"] * (script.EXPERIMENT == "domain")  # long episodes tell policies apart
-    train(script, tmp_path, *env, "--eval-episodes", 8, "--total-timesteps", 64, "--learning-rate", 0.003)
+    env = ["--env-id", "MiniGrid-Empty-5x5-v0"] * (
+        script.EXPERIMENT == "domain"
+    )  # long episodes tell policies apart
+    train(
+        script,
+        tmp_path,
+        *env,
+        "--eval-episodes",
+        8,
+        "--total-timesteps",
+        64,
+        "--learning-rate",
+        0.003,
+    )
     saved = load(tmp_path / Path(script.__file__).name)
-    rows, _ = saved.evaluate(saved.Args(**saved.read_config(tmp_path)["args"]), saved.load_agent(tmp_path), 64)
+    rows, _ = saved.evaluate(
+        saved.Args(**saved.read_config(tmp_path)["args"]), saved.load_agent(tmp_path), 64
+    )
     logged = (tmp_path / "evals.csv").read_text().splitlines()
     assert [",".join(map(str, row)) for row in rows] == logged[-3:]
-    assert [line.split(",")[4] for line in logged[1:4]] != [line.split(",")[4] for line in logged[-3:]]
+    assert [line.split(",")[4] for line in logged[1:4]] != [
+        line.split(",")[4] for line in logged[-3:]
+    ]
 
 
 def test_a_format_1_agent_loads_and_scores_as_it_did():
     args = ppo_gnn_domain.Args(**ppo_gnn_domain.read_config(FORMAT_1)["args"])
-    rows, _ = ppo_gnn_domain.evaluate(args, ppo_gnn_domain.load_agent(FORMAT_1), args.total_timesteps)
-    assert [row[4] for row in rows] == pytest.approx(table(FORMAT_1, "evals")["return"][-3:].tolist())
+    rows, _ = ppo_gnn_domain.evaluate(
+        args, ppo_gnn_domain.load_agent(FORMAT_1), args.total_timesteps
+    )
+    assert [row[4] for row in rows] == pytest.approx(
+        table(FORMAT_1, "evals")["return"][-3:].tolist()
+    )
 
 
 def test_a_format_1_run_is_analysed_and_extended(tmp_path):
@@ -72,5 +107,21 @@ def test_a_format_1_run_is_analysed_and_extended(tmp_path):
     scores = report(tmp_path / "runs").scores.set_index("metric")["value"]
     assert scores["final_return"] == pytest.approx(table(FORMAT_1, "evals")["return"].iloc[-3])
     assert run(ppo_gnn_domain, "--resume", "--run-dir", folder, "--total-timesteps", 768).code == 0
-    assert (folder / "episodes.csv").read_bytes().startswith((FORMAT_1 / "episodes.csv").read_bytes())
+    assert (
+        (folder / "episodes.csv").read_bytes().startswith((FORMAT_1 / "episodes.csv").read_bytes())
+    )
     assert [step for step, _ in scalars(folder)["losses/entropy"]] == list(range(128, 769, 128))
+    assert "final_return" in set(report(tmp_path / "runs").scores["metric"])
+
+
+def test_each_flag_that_format_1_lacks_has_a_stated_meaning_there():
+    added = asdict(ppo_gnn_domain.Args()).keys() - config(FORMAT_1)["args"].keys()
+    assert added == ppo_gnn_domain.ADDED_FLAGS.keys()
+
+
+def test_a_format_1_run_goes_on_as_its_own_script_would_take_it(tmp_path):
+    then, now = (shutil.copytree(FORMAT_1, tmp_path / name) for name in ("then", "now"))
+    assert resume(then / "ppo_gnn_domain.py", then, "--total-timesteps", 768).code == 0
+    assert resume(ppo_gnn_domain, now, "--total-timesteps", 768).code == 0
+    assert_same_run(tmp_path / "now", tmp_path / "then", logs=["episodes.csv", "evals.csv"])
+    assert config(tmp_path / "now")["args"]["norm_adv"] is True
