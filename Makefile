@@ -1,13 +1,27 @@
+SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint install
+.PHONY: train test test-lowest gpu lint install
 
 train: .venv/requirements.done
 	$(BIN)/python ppo_gnn_domain.py --seed 3
 
 test: .venv/requirements-dev.done
 	$(BIN)/python -m pytest -n 2
+
+# The tests again, with the lowest versions that pyproject.toml allows.
+test-lowest: .venv/requirements-dev.done
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -r pyproject.toml
+	$(BIN)/uv pip install --python .venv-lowest build pip pytest pytest-xdist setuptools \
+		stable-baselines3 submitit wandb -c <($(BIN)/uv pip freeze --python .venv-lowest)
+	.venv-lowest/bin/python -m pytest -n 2 $(TESTS)
+
+gpu: .venv/requirements-dev.done
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch finds no GPU')"
+	$(BIN)/python -m pytest tests/test_gpu.py
+	$(BIN)/python tools/speed.py --device cuda --steps 20000
 
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .

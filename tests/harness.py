@@ -27,7 +27,10 @@ on_two_scripts = pytest.mark.parametrize(
 # Each process is forked from one that has imported the libraries, which saves seconds a run.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    "torch torch._dynamo torch_geometric torch.utils.tensorboard minigrid tyro pandas pytest".split()
+    """
+    torch torch._dynamo torch_geometric torch.utils.tensorboard minigrid tyro typeguard pandas
+    filelock pytest
+    """.split()
 )
 
 

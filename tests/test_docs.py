@@ -16,8 +16,13 @@ from harness import NAMES, ROOT, load, run
 from madeup import domain_run, report, task_run
 
 PAGES = [ROOT / "README.md", ROOT / "recipes" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TEXTS = [path.read_text(encoding="utf-8").partition("\n--- ")[0] for path in [*PAGES, *recipe.RECIPES.values()]]
-COMMANDS = sorted({line for text in TEXTS for line in re.findall(r"(?m)^ *python (\S+\.py[^#\n]*)", text)})
+TEXTS = [
+    path.read_text(encoding="utf-8").partition("\n--- ")[0]
+    for path in [*PAGES, *recipe.RECIPES.values()]
+]
+COMMANDS = sorted(
+    {line for text in TEXTS for line in re.findall(r"(?m)^ *python (\S+\.py[^#\n]*)", text)}
+)
 
 
 def page(name):
@@ -53,14 +58,20 @@ def test_a_documented_command_is_accepted(command, monkeypatch, tmp_path):
     elif hasattr(module, "Args"):
         monkeypatch.setattr(tyro, "cli", then_stop(tyro.cli))
     else:
-        monkeypatch.setattr(argparse.ArgumentParser, "parse_args", then_stop(argparse.ArgumentParser.parse_args))
+        monkeypatch.setattr(
+            argparse.ArgumentParser, "parse_args", then_stop(argparse.ArgumentParser.parse_args)
+        )
     with pytest.raises(Parsed):
         module.main()
 
 
 def test_the_reference_lists_each_flag_with_its_default(script):
     rows = re.findall(r"(?m)^\| `--([\w-]+)` \| (\w+) \| (.*?) \|", page("reference.md"))
-    listed = {flag.replace("-", "_"): x for flag, who, x in rows if who in ("all", script.ENCODER, script.EXPERIMENT)}
+    listed = {
+        flag.replace("-", "_"): x
+        for flag, who, x in rows
+        if who in ("all", script.ENCODER, script.EXPERIMENT)
+    }
     defaults = dataclasses.asdict(script.Args())
     assert listed.keys() == defaults.keys()
     assert f"{defaults['total_timesteps']:,} ({script.EXPERIMENT})" in listed["total_timesteps"]
@@ -83,7 +94,9 @@ def test_each_column_and_metric_is_documented(tmp_path):
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")
+    ):
         file = path.parent / target if target else path
         assert file.exists(), target
         if anchor:
@@ -105,5 +118,15 @@ def test_the_walk_from_a_copy_to_a_comparison(tmp_path):
     for path in tmp_path / "my_idea.py", ROOT / "ppo_gnn_task.py":
         flags = "--num-envs 2 --phase-steps 16 --total-timesteps 48 --eval-episodes 1".split()
         assert run(path, *flags, "--run-dir", tmp_path / "runs" / path.stem).code == 0
-    assert len(load(tmp_path / "my_idea.py").load_agent(tmp_path / "runs" / "my_idea").encoder.graph_layers) == 3
-    assert "my_idea against ppo_gnn_task" in report(tmp_path / "runs", "--baseline", "ppo_gnn_task").text
+    assert (
+        len(
+            load(tmp_path / "my_idea.py")
+            .load_agent(tmp_path / "runs" / "my_idea")
+            .encoder.graph_layers
+        )
+        == 3
+    )
+    assert (
+        "my_idea against ppo_gnn_task"
+        in report(tmp_path / "runs", "--baseline", "ppo_gnn_task").text
+    )

@@ -17,15 +17,21 @@ def test_loss_and_gradients_equal_the_cpus(script, features, monkeypatch):
     agent = script.Agent(args)
     loss, _ = script.ppo_loss(args, agent, batch)
     expected = [loss, *gradients(loss, agent)]
-    loss, _ = script.ppo_loss(args, agent.cuda(), script.Batch(*(column.cuda() for column in batch)))
-    torch.testing.assert_close([loss, *gradients(loss, agent)], expected, check_device=False, atol=1e-4, rtol=1e-3)
+    loss, _ = script.ppo_loss(
+        args, agent.cuda(), script.Batch(*(column.cuda() for column in batch))
+    )
+    torch.testing.assert_close(
+        [loss, *gradients(loss, agent)], expected, check_device=False, atol=1e-4, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
 def test_a_killed_gpu_run_ends_as_an_unbroken_one(script, tmp_path, precision):
     flags = "--cuda", "--precision", precision
     train(script, tmp_path / "whole", *flags)
-    assert run(script, *tiny(script), *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 4, kill)).code
+    assert run(
+        script, *tiny(script), *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 4, kill)
+    ).code
     train(script, tmp_path / "cut", *flags, "--resume")
     assert json.loads((tmp_path / "cut" / "config.json").read_text())["device"] == "cuda"
     assert_same_run(tmp_path / "cut", tmp_path / "whole")

@@ -28,10 +28,20 @@ def test_the_header_lists_just_what_the_script_imports(script):
     source = Path(script.__file__).read_text()
     header = re.match(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)[1]
     listed = tomllib.loads(re.sub(r"(?m)^# ?", "", header))["dependencies"]
-    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    modules = {getattr(node, "module", node.names[0].name).split(".")[0] for node in nodes} - sys.stdlib_module_names
-    packages = {name.replace("PIL", "pillow").replace("_", "-") for name in modules} | {"tensorboard"}
-    assert {line.split(">=")[0] for line in listed} == packages and set(listed) <= set(PROJECT["dependencies"])
+    nodes = [
+        node
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    modules = {
+        getattr(node, "module", node.names[0].name).split(".")[0] for node in nodes
+    } - sys.stdlib_module_names
+    packages = {name.replace("PIL", "pillow").replace("_", "-") for name in modules} | {
+        "tensorboard"
+    }
+    assert {line.split(">=")[0] for line in listed} == packages and set(listed) <= set(
+        PROJECT["dependencies"]
+    )
 
 
 def test_every_dependency_is_pinned():
@@ -71,5 +81,7 @@ def test_an_install_outside_the_checkout(package, tmp_path):
     assert commands == {name: f"{name}:main" for name in [*NAMES, "analyze"]}
     for name in NAMES:
         train(site / f"{name}.py", tmp_path / "runs" / name, "--total-timesteps", 32)
-    printed = call(site / "bin" / "analyze", "runs", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    printed = call(
+        site / "bin" / "analyze", "runs", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
+    )
     assert all(f"{name} has" in printed for name in NAMES)

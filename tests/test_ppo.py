@@ -5,13 +5,13 @@ import torch
 from stable_baselines3.common.logger import configure
 
 import faults
-from harness import assert_refused, run, scalars, table, tiny, train, weights
+from harness import assert_refused, on_two_scripts, run, scalars, table, tiny, train, weights
 from samples import gradients, random_batch, random_views, rollout
 from sb3_baseline import make_model
 
 
 class Counter(gym.Env):
-    """Shows how many steps it has taken, pays nothing, and ends after `length` steps in the given way."""
+    """Shows its step count, pays nothing, and ends after `length` steps in the given way."""
 
     def __init__(self, length, terminated, truncated):
         self.length, self.ending = length, (terminated, truncated)
@@ -166,12 +166,22 @@ def test_loss_and_gradients_equal_those_of_stable_baselines3(script, norm_adv):
     )
 
 
+@on_two_scripts
 def test_a_short_run_learns_a_small_task(script, tmp_path):
-    """Another CPU's rounding acts like another seed. Across seeds, returns start below 0.3 and end at 0.7 to 0.95."""
+    """Another CPU's rounding acts like another seed, so the margins hold across seeds."""
     flag = "--env-id" if script.EXPERIMENT == "domain" else "--env-ids"
-    sizes = "--num-steps 32 --num-minibatches 2 --gamma 0.9 --total-timesteps 16384 --phase-steps 16384".split()
+    sizes = "--num-steps 32 --num-minibatches 2 --total-timesteps 16384 --phase-steps 16384"
+    sizes += " --learning-rate 5e-4 --gamma 0.9 --ent-coef 0.01 --norm-adv"
     assert (
-        run(script, flag, "MiniGrid-Empty-5x5-v0", *sizes, "--no-cuda", "--run-dir", tmp_path).code
+        run(
+            script,
+            flag,
+            "MiniGrid-Empty-5x5-v0",
+            *sizes.split(),
+            "--no-cuda",
+            "--run-dir",
+            tmp_path,
+        ).code
         == 0
     )
     before, after = table(tmp_path, "evals").query("domain == 'original'")["return"]

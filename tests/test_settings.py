@@ -140,7 +140,8 @@ def test_two_launches_at_once_get_two_folders(script, tmp_path):
 
 
 def test_a_budget_that_is_no_multiple_of_a_rollout_is_met_exactly(script, tmp_path):
-    flags = "--num-envs 4 --num-steps 128 --total-timesteps 5000 --update-epochs 1 --eval-episodes 0 --no-cuda"
+    flags = "--num-envs 4 --num-steps 128 --total-timesteps 5000"
+    flags += " --update-epochs 1 --eval-episodes 0 --no-cuda"
     result = run(script, *flags.split(), "--run-dir", tmp_path)
     assert [step for step, _ in scalars(tmp_path)["losses/entropy"]] == [
         *range(512, 5000, 512),
@@ -163,7 +164,8 @@ def test_any_small_mix_of_sizes_trains_truly_or_is_refused(script, tmp_path):
     rng, outcomes = random.Random(script.__name__), set()
     for case in range(12):
         envs, steps, minibatches, phase, total = (rng.randint(1, top) for top in (4, 9, 5, 24, 50))
-        sizes = f"--num-envs {envs} --num-steps {steps} --num-minibatches {minibatches} --phase-steps {phase}"
+        sizes = f"--num-envs {envs} --num-steps {steps}"
+        sizes += f" --num-minibatches {minibatches} --phase-steps {phase}"
         folder = tmp_path / str(case)
         result = run(
             script, *tiny(script), *sizes.split(), "--total-timesteps", total, "--run-dir", folder

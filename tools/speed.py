@@ -1,9 +1,10 @@
-"""Time our scripts beside Stable-Baselines3: the same networks and settings, one thread each, evaluation off.
+"""Time our scripts beside Stable-Baselines3, with the same networks and settings.
 
-python tools/speed.py                             whole runs, which take hours
-python tools/speed.py --steps 5000 --envs empty   a quick look
+    python tools/speed.py                             whole runs, which take hours
+    python tools/speed.py --steps 5000 --envs empty   a quick look
 
-The contestants take turns within each repeat, so that a change in the machine's load meets them all.
+Each has one thread and no evaluation. They take turns within each repeat, so that a change in the
+machine's load meets them all.
 """
 
 import contextlib
@@ -29,7 +30,19 @@ from sb3_baseline import make_model
 from suites import ENVS
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-COLUMNS = "encoder|task|precision|steps/s|SB3 steps/s|ratio|environment|acting|update|update / matmul rate".split("|")
+COLUMNS = [
+    "encoder",
+    "task",
+    "precision",
+    "steps/s",
+    "SB3 steps/s",
+    "ratio",
+    "environment",
+    "acting",
+    "update",
+    "update / matmul rate",
+]
+Spent = dict[str, float]  # seconds in each function of a run, and the "views" that it encoded
 
 
 @dataclass
@@ -53,8 +66,10 @@ def clock() -> float:
 
 def matmul_rate(precision: str, device: str) -> float:
     """Floating-point operations a second on large square matrices, at best."""
-    size, seconds = 1024 if device == "cpu" else 8192, []
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    size = 1024 if device == "cpu" else 8192
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    seconds = []
     for _ in range(10):
         start = clock()
         torch.mm(matrix, matrix)
@@ -70,23 +85,26 @@ def operations_per_view(script: Any) -> float:
     return counter.get_total_flops() / 16
 
 
-def time_ours(script: Any, flags: str) -> Counter:
-    """A whole run, logs and checkpoints included: the seconds in its parts, and the views that the updates encoded."""
+def time_ours(script: Any, flags: str) -> Spent:
+    """A whole run, with its logs and checkpoints."""
     spent: Any = Counter()
 
     def timed(function: Callable) -> Callable:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            start, result = clock(), function(*args, **kwargs)
+            start = clock()
+            result = function(*args, **kwargs)
             spent[function.__name__] += clock() - start
             return result
 
         return wrapper
 
     def forward(agent: Any, views: Any, plain: Callable = script.Agent.forward) -> Any:
-        spent["views"] += len(views) * agent.training
+        if torch.is_grad_enabled():  # only in an update
+            spent["views"] += len(views)
         return plain(agent, views)
 
-    parts = {name: timed(getattr(script, name)) for name in ("main", "collect_rollout", "consult", "update")}
+    names = ("main", "collect_rollout", "consult", "update")
+    parts = {name: timed(getattr(script, name)) for name in names}
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.multiple(script, **parts),  # type: ignore[call-overload]
@@ -100,38 +118,50 @@ def time_ours(script: Any, flags: str) -> Counter:
 
 
 def time_theirs(script: Any, env_id: str, steps: int, seed: int, device: str) -> float:
-    torch.use_deterministic_algorithms(False)  # our scripts turn it on for a GPU; Stable-Baselines3 does not
+    torch.use_deterministic_algorithms(False)  # only our scripts turn it on for a GPU
     start = clock()
     make_model(script.ENCODER, env_id, script.Args(seed=seed), device).learn(steps)
     return clock() - start
 
 
 def median_and_range(values: list[float], digits: int) -> str:
-    return "{:.{d}f} ({:.{d}f}-{:.{d}f})".format(statistics.median(values), min(values), max(values), d=digits)
+    median = statistics.median(values)
+    return f"{median:.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def figures(steps: int, ours: list[Counter], theirs: list[float], view_seconds: float) -> list[str]:
-    """A row of the table. `view_seconds` is what one view would cost an update at the matrix-multiply rate."""
-    total: Counter = sum(ours, Counter())
-    parts = total["collect_rollout"] - total["consult"], total["consult"], total["update"]
+def figures(steps: int, ours: list[Spent], theirs: list[float], view_seconds: float) -> list[str]:
+    """A row of the table. `view_seconds` is one view's cost to an update at the matmul rate."""
+    total = {name: sum(run[name] for run in ours) for name in ours[0]}
+    environment = total["collect_rollout"] - total["consult"]
+    parts = (environment, total["consult"], total["update"])
+    ratios = [seconds / run["main"] for run, seconds in zip(ours, theirs, strict=True)]
     return [
         median_and_range([steps / run["main"] for run in ours], 0),
         median_and_range([steps / seconds for seconds in theirs], 0),
-        median_and_range([seconds / run["main"] for run, seconds in zip(ours, theirs, strict=True)], 1),
+        median_and_range(ratios, 1),
         *(f"{seconds / total['main']:.0%}" for seconds in parts),
         f"{total['views'] * view_seconds / total['update']:.0%}",
     ]
 
 
-def race(args: Args, script: Any, env_id: str, steps: int, repeats: int) -> tuple[dict[str, list], list[float]]:
-    ours: dict[str, list] = {precision: [] for precision in args.precisions}
+def race(
+    args: Args, script: Any, env_id: str, steps: int, repeats: int
+) -> tuple[dict[str, list[Spent]], list[float]]:
+    """Our runs in each precision, and the seconds of Stable-Baselines3's."""
+    ours: dict[str, list[Spent]] = {precision: [] for precision in args.precisions}
     theirs = []
     for seed in range(1, repeats + 1):
         flags = f"--env-id {env_id} --switch-prob 0 --total-timesteps {steps} --seed {seed}"
+        if args.device == "cpu":
+            flags += " --no-cuda"
         for precision, runs in ours.items():
-            runs.append(time_ours(script, f"{flags} --precision {precision}" + " --no-cuda" * (args.device == "cpu")))
+            runs.append(time_ours(script, f"{flags} --precision {precision}"))
         theirs.append(time_theirs(script, env_id, steps, seed, args.device))
     return ours, theirs
+
+
+def print_row(cells: list[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def main() -> None:
@@ -140,22 +170,31 @@ def main() -> None:
         sys.exit("error: --steps must be a positive multiple of 1,000, and --repeats 1 or more")
     if args.device == "cuda" and not torch.cuda.is_available():
         sys.exit("error: --device cuda, but torch finds no GPU")
+
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    scripts = {encoder: importlib.import_module(f"ppo_{encoder}_domain") for encoder in args.encoders}
-    native = {script.device_and_precision(script.Args(cuda=args.device == "cuda"))[1] for script in scripts.values()}
-    args.precisions = args.precisions or (("fp32", "bf16") if "bf16" in native else ("fp32",))
-    rates: dict[str, float] = {precision: matmul_rate(precision, args.device) for precision in args.precisions}
-    print(f"{args.device}, {args.steps} steps, median (least-most) of {args.repeats}; matrix multiply in GFLOP/s:")
-    print(", ".join(f"{precision} {rate / 1e9:.0f}" for precision, rate in rates.items()) + "\n")
-    print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
-    for encoder, script in scripts.items():
-        race(args, script, ENVS["empty"], 1000, 1)  # untimed: late imports and first kernels would hit one side only
+    if not args.precisions:
+        cnn = importlib.import_module("ppo_cnn_domain")
+        _, best = cnn.device_and_precision(cnn.Args(cuda=args.device == "cuda"))
+        args.precisions = ("fp32", "bf16") if best == "bf16" else ("fp32",)
+    rates: dict[str, float] = {x: matmul_rate(x, args.device) for x in args.precisions}
+
+    print(f"{args.device}, {args.steps} steps, median (least-most) of {args.repeats}")
+    for precision, rate in rates.items():
+        print(f"matrix multiply in {precision}: {rate / 1e9:.0f} GFLOP/s")
+    print()
+    print_row(COLUMNS)
+    print_row(["---"] * len(COLUMNS))
+
+    for encoder in args.encoders:
+        script = importlib.import_module(f"ppo_{encoder}_domain")
+        race(args, script, ENVS["empty"], 1000, 1)  # or late imports would slow one side only
         for env in args.envs:
             ours, theirs = race(args, script, ENVS[env], args.steps, args.repeats)
             for precision, runs in ours.items():
-                row = figures(args.steps, runs, theirs, operations_per_view(script) / rates[precision])
-                print("| " + " | ".join([encoder, env, precision, *row]) + " |", flush=True)
+                view_seconds = operations_per_view(script) / rates[precision]
+                row = figures(args.steps, runs, theirs, view_seconds)
+                print_row([encoder, env, precision, *row])
 
 
 if __name__ == "__main__":
