@@ -133,6 +133,7 @@ def parse_csv(path: Place, texts: list[str]) -> DataFrame:
 def read_log(path: Place, numbers: list[str], texts: list[str]) -> DataFrame:
     """The named columns, or a ValueError that names the file and the cause."""
     table = parse_csv(path, texts).dropna(how="all")
+    table = table.rename(columns=str.strip)
     for name in numbers + texts:
         if name not in table:
             raise ValueError(f"{path.name} has no column {name}: it must start with its header")
@@ -269,12 +270,13 @@ def read_episodes(folder: Place, phase_steps: int, total: int) -> DataFrame:
         raise ValueError("episodes.csv: a step lies outside its phase")
 
     # A spreadsheet may add carriage returns and quotes, and drop the last line end.
-    size = len(path.read_bytes().translate(None, b'\r"').rstrip()) + 1
+    text = path.read_bytes().replace(b"\r\n", b"\n").replace(b'"', b"")
+    size = len(text.rstrip()) + 1
     progress = read_progress(folder)
     if progress and size < progress.episode_bytes:
         raise ValueError(
-            f"episodes.csv was cut: it has {size} of the {progress.episode_bytes} bytes that the "
-            "run wrote. Without that file, the run still gives its scores"
+            f"episodes.csv was cut or edited: it has {size} of the {progress.episode_bytes} bytes "
+            "that the run wrote. Without that file, the run still gives its scores"
         )
     return episodes
 
@@ -1222,7 +1224,7 @@ def add_legend(
 
     width, height = figure.get_size_inches()
     characters = int(14 * width)
-    labels = [textwrap.fill(label, characters - 7) for label in labels]
+    labels = [textwrap.fill(label, characters - 7, subsequent_indent=" ") for label in labels]
     columns = max(1, characters // (max(map(len, labels)) + 6))
     title = textwrap.fill(title, characters)
     options = {"ncols": columns, "title": title, "frameon": False, "borderpad": 0}
@@ -1245,8 +1247,11 @@ def name_axes(ax: Axes, title: str, ylabel: str) -> None:
 
 
 def return_axis(ax: Axes, returns: Series) -> None:
-    """From 0 to 1, and further if a return is. An interval over few seeds may run off it."""
-    ax.set_ylim(min([0, *returns]) - 0.03, max([1, *returns]) + 0.03)
+    """From 0 to the best return. The wide interval of a few seeds may run off it."""
+    low = min([0, *returns])
+    high = max([0.1, *returns])
+    room = 0.05 * (high - low)
+    ax.set_ylim(low - room, high + room)
 
 
 def band(ax: Axes, rows: DataFrame, styles: Styles, title: str, ylabel: str) -> None:
@@ -1328,8 +1333,10 @@ def domains_figure(runs: list[Run], evals: DataFrame, styles: Styles) -> Plot:
     conditions = list(product(sorted(set(evals["env_id"])), DOMAINS))
     figure, axes = panels(len(conditions), height=1.7)
     for ax, (env_id, domain) in zip(axes, conditions, strict=True):
-        rows = evals[(evals["env_id"] == env_id) & (evals["domain"] == domain)]
+        all_domains = evals[evals["env_id"] == env_id]
+        rows = all_domains[all_domains["domain"] == domain]
         interval_band(ax, rows, styles, f"{short(env_id)}, {domain}", "evaluation return")
+        return_axis(ax, all_domains["return"])  # one scale for a row of panels
     add_legend(figure, runs, styles, evals, INTERVALS)
     return Plot("domains", "Evaluation in the original, the switched and unseen domains.", figure)
 
@@ -1401,18 +1408,18 @@ def tasks_figure(runs: list[Run], evals: DataFrame, styles: Styles) -> Plot:
         interval_band(ax, evals[evals["env_id"] == task], styles, short(task), "evaluation return")
         shade_phases(ax, runs, {task: 0.1})
         ax.margins(x=0.01)
-    add_legend(figure, runs, styles, evals, INTERVALS)
+    add_legend(figure, runs, styles, evals, f"{INTERVALS}. Grey: the task is being trained")
     caption = "Each task's score through the whole schedule. Its own phases are shaded, if all "
     return Plot("tasks", caption + "arms follow one schedule.", figure)
 
 
 def effects_figure(runs: list[Run], effects: DataFrame) -> Plot:
     tasks = tasks_of(runs)
-    ticks = [textwrap.fill(short(task), 11) for task in tasks]
+    ticks = [textwrap.fill(short(task), 12, break_long_words=False) for task in tasks]
     means = effects.groupby(["arm", "trained", "env_id"])["change"].mean()
     limit = max(means.abs().max(), 0.1)
     columns = 2 if len(tasks) < 5 else 1
-    figure, axes = panels(effects["arm"].nunique(), columns, height=1 + 0.4 * len(tasks))
+    figure, axes = panels(effects["arm"].nunique(), columns, height=1.3 + 0.4 * len(tasks))
     if len(tasks) > 3:
         figure.set_figwidth(PAGE)
 
@@ -1424,12 +1431,12 @@ def effects_figure(runs: list[Run], effects: DataFrame) -> Plot:
             colour = "white" if abs(change) > 0.6 * limit else "black"
             ax.text(column, row, f"{change:+z.2f}", ha="center", va="center", color=colour)
         title = f"{names_of(runs)[arm]} ({counted(rows['seed'].nunique(), 'seed')})"
-        ax.set(title=textwrap.fill(title, 30), xlabel="evaluated on", ylabel="trained on")
+        ax.set(title=textwrap.fill(title, 36), xlabel="evaluated on", ylabel="trained on")
         ax.set_xticks(range(len(tasks)), ticks, size=6.5)
         ax.set_yticks(range(len(tasks)), ticks, size=6.5)
 
-    key = "change in return over one phase, mean over seeds"
-    figure.colorbar(image, ax=axes, location="bottom", label=key, aspect=45, fraction=0.04)
+    key = "mean change in return over a phase"
+    figure.colorbar(image, ax=axes, location="bottom", label=key, aspect=30, fraction=0.06)
     caption = "What a phase of training on one task does to each task. The diagonal is "
     return Plot("effects", caption + "learning; the rest is transfer or forgetting.", figure)
 
@@ -1541,6 +1548,10 @@ def against_flag(ax: Axes, runs: list[Run], flag: str, scores: DataFrame, styles
         for arm, point in line.iterrows():
             reach = point["high"] - point["mean"]
             ax.errorbar(point["x"], point["mean"], reach, **point_style(styles[arm]))
+
+    low, high = scores["value"].agg(["min", "max"])
+    if varies(scores["value"]):  # the interval of two seeds would flatten the panel
+        ax.set_ylim(*np.clip(ax.get_ylim(), low - (high - low), high + (high - low)))
     ax.set_xticks(range(len(ticks)), [textwrap.fill(tick, 36 // len(ticks) + 4) for tick in ticks])
     ax.set(xlabel="--" + flag.replace("_", "-"), xlim=(-0.5, len(ticks) - 0.5))
 
@@ -2039,7 +2050,7 @@ def files_of_report(out: Path) -> set[Path]:
 
 
 # ==== Main ========================================================================================
-def check_args(args: Args) -> None:
+def refuse_bad_flags(args: Args) -> None:
     for path in args.paths:
         if not (path.is_dir() or path.is_file() and path.suffix.lower() == ".zip"):
             sys.exit(f"error: {path} is not a folder or a .zip file")
@@ -2050,7 +2061,7 @@ def check_args(args: Args) -> None:
 
 
 def analyze(args: Args) -> None:
-    check_args(args)
+    refuse_bad_flags(args)
     runs, unusable = load_runs(args.paths)
     left_out = [f"{path}: {reason}" for path, reason in unusable]
     for line in left_out:

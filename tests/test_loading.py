@@ -123,10 +123,10 @@ def test_a_run_that_is_left_out_is_named_on_the_terminal_and_in_the_report(tmp_p
     assert capsys.readouterr().out.startswith(f"left out {folder}: it has no config.json\n")
 
 
-@pytest.mark.parametrize("lines", [1, 4])
-def test_a_real_run_s_cut_episodes_are_noticed(tmp_path, lines):
+@pytest.mark.parametrize("lines, line_end", [(1, b"\r\n"), (4, b"\r")])
+def test_a_real_run_s_cut_episodes_are_noticed(tmp_path, lines, line_end):
     folder = shutil.copytree(REAL, tmp_path / "run")
-    edit(folder / "episodes.csv", lambda data: data.replace(b"\n", b"\r\n").rstrip())
+    edit(folder / "episodes.csv", lambda data: data.replace(b"\n", line_end).rstrip())
     assert seeds_by_arm(tmp_path) == {"ppo_gnn_domain": {1}}
     edit(folder / "episodes.csv", without_last_lines(lines))
     assert "episodes.csv was cut" in reason(tmp_path)
@@ -193,6 +193,7 @@ def test_of_two_runs_of_one_seed_the_one_with_evaluations_is_kept(tmp_path, epis
 SPREADSHEETS = {
     "Windows": lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n,,\r\n\r\n", 3).rstrip(),
     "trailing commas": lambda data: data.replace(b"\n", b",\n").replace(b",\n", b"\n", 1),
+    "spaces": replacing(b",", b" , "),
     "tabs": replacing(b",", b"\t"),
     "semicolons": replacing(b",", b";"),
     "decimal commas": lambda data: data.replace(b",", b";").replace(b".", b","),
