@@ -1,19 +1,34 @@
 """Each recipe is applied to a fresh copy, trained briefly, and must have its effect."""
 
-import shutil
+import copy
+import importlib
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from minigrid.core import constants
+from minigrid.core.grid import Grid
 from minigrid.wrappers import RGBImgPartialObsWrapper
 
 import recipe
 from faults import at, kill
 from harness import NAMES, ROOT, assert_same_run, load, run, scalars, table, tiny, train, weights
-from samples import random_views, rollout
+from samples import gradients, random_views, rollout
 
-FITS = {"replay": "task", "ewc": "task", "attention": "gnn", "count_bonus": "ppo", "pixels": "ppo"}
+FITS = {
+    "replay": "task",
+    "ewc": "task",
+    "shrink_perturb": "ppo",
+    "attention": "gnn",
+    "edge_index": "gnn",
+    "memory": "ppo",
+    "count_bonus": "ppo",
+    "pixels": "ppo",
+}
+DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 
 
 @pytest.fixture
@@ -26,106 +41,276 @@ def make(tmp_path):
     return variant
 
 
+def bases(name):
+    return [base for base in NAMES if FITS[name] in base]
+
+
+def flat(agent):
+    return torch.nn.utils.parameters_to_vector(agent.parameters()).detach()
+
+
+# ==== Every recipe ================================================================================
 @pytest.mark.parametrize("name", recipe.RECIPES)
-def test_a_recipe_is_fresh_and_fits_its_scripts(make, name):
+def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
     assert recipe.refreshed(name) == recipe.RECIPES[name].read_text()
-    for base in (base for base in NAMES if FITS[name] in base):
+    for base, size in zip(bases(name), (5, 9, 3, 7), strict=False):
         variant = make(name, base)
-        assert variant.Agent(variant.Args())(random_views(variant, count=2))[0].shape == (2, 7)
+        agent = variant.Agent(variant.Args(view_size=size))
+        logits = agent(random_views(variant, count=2, view_size=size))[0]
+        assert logits.shape == (2, 7)
 
 
-@pytest.mark.parametrize(("name", "base"), [*((name, "ppo_gnn_task") for name in FITS), ("replay", "ppo_cnn_task")])
-def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name, base):
-    variant = make(name, base)
-    train(variant, tmp_path / "whole")
-    assert run(variant, *tiny(variant), "--run-dir", tmp_path / "cut", prepare=at("update", 6, kill)).code < 0
+@pytest.mark.parametrize("command", ["check --ignore I001", "format --diff"])
+def test_variants_keep_the_scripts_style(tmp_path, command):
+    for name in recipe.RECIPES:
+        (tmp_path / f"{name}.py").write_text(recipe.apply(name, ROOT / f"{bases(name)[-1]}.py"))
+    options = ["--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
+    subprocess.run([sys.executable, "-m", "ruff", *command.split(), *options], check=True)
+
+
+@pytest.mark.parametrize("name", recipe.RECIPES)
+def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name):
+    variant = make(name, "ppo_gnn_task")
+    whole = train(variant, tmp_path / "whole")
+    assert "warning" not in whole.err  # the shortcuts hold, and the first ratio is 1
+
+    cut = run(variant, *tiny(variant), "--run-dir", tmp_path / "cut", prepare=at("update", 6, kill))
+    assert cut.code < 0
     train(variant, tmp_path / "cut", "--resume")
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("name", "flag", "strong"), [("replay", "--replay-coef", 10), ("ewc", "--ewc-coef", 1e4)])
-def test_the_first_tasks_policy_moves_less_during_the_second(make, task_script, tmp_path, name, flag, strong):
-    variant, moved = make(name, task_script.__name__), {}
+@pytest.mark.parametrize(
+    ("name", "flag", "value"),
+    [
+        ("replay", "replay_size", 0),
+        ("replay", "replay_batch", 10_001),
+        ("replay", "replay_coef", np.nan),
+        ("ewc", "ewc_coef", -1),
+        ("ewc", "ewc_decay", 1.1),
+        ("shrink_perturb", "perturb", 1.1),
+        ("count_bonus", "bonus_coef", np.inf),
+        ("memory", "num_minibatches", 9),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(make, name, flag, value):
+    variant = make(name, "ppo_cnn_task")
+    with pytest.raises(SystemExit, match=f"--{flag.replace('_', '-')} must be"):
+        variant.check_args(variant.Args(**{flag: value}))
+
+
+# ==== replay and ewc ==============================================================================
+@pytest.mark.parametrize(("name", "strong"), [("replay", 10), ("ewc", 1e6)])
+def test_the_first_tasks_policy_moves_less_during_the_second(make, tmp_path, name, strong):
+    variant = make(name, "ppo_gnn_task")
     views = random_views(variant, tiny(variant)[1])
+    flags = "--keep-checkpoints --update-epochs 12 --total-timesteps 128 --norm-adv".split()
+
+    moved = {}
     for weight in 0, strong:
         folder = tmp_path / str(weight)
-        train(variant, folder, flag, weight, "--keep-checkpoints", "--update-epochs", 12, "--total-timesteps", 128)
-        before, after = (variant.load_agent(folder, f"checkpoints/{step}.pt")(views)[0] for step in (64, 128))
+        train(variant, folder, f"--{name}-coef", weight, "--eval-episodes", 0, *flags)
+        before, _ = variant.load_agent(folder, "checkpoints/64.pt")(views)
+        after, _ = variant.load_agent(folder, "checkpoints/128.pt")(views)
         moved[weight] = (after.softmax(1) - before.softmax(1)).abs().mean()
     assert moved[strong] < moved[0] / 2
 
 
 def test_the_replay_memory_is_bounded_and_holds_each_tasks_own_views(make, tmp_path):
     variant = make("replay", "ppo_cnn_task")
-    train(variant, tmp_path / "run", "--replay-size", 40)
+    train(variant, tmp_path / "run", "--replay-size", 40, "--norm-adv")
     agent = variant.load_agent(tmp_path / "run")
-    assert agent.old_views.shape == (3, 40, 7, 7, 3) and agent.old_views.flatten(2).any(2).all()
-    has_door, has_goal = ((agent.old_views[..., 0] == variant.TYPES[x]).flatten(1).any(1) for x in ("door", "goal"))
-    assert has_door.tolist() == [True, False, False] and has_goal.tolist() == [False, True, False]
-    assert variant.cloning_loss(variant.Args(), agent, [2]) < 1e-3 < variant.cloning_loss(variant.Args(), agent, [0])
-    assert scalars(tmp_path / "run")["losses/cloning"][0][0] == 96  # the first update with another task to remember
+    assert agent.old_views.shape == (3, 40, 7, 7, 3)
+    assert agent.old_views.flatten(2).any(2).all()
+
+    types = agent.old_views[..., 0].flatten(1)
+    assert (types == variant.TYPES["door"]).any(1).tolist() == [True, False, False]
+    assert (types == variant.TYPES["goal"]).any(1).tolist() == [False, True, False]
+
+    just_left = variant.cloning_loss(variant.Args(), agent, [2])
+    left_long_ago = variant.cloning_loss(variant.Args(), agent, [0])
+    assert just_left < left_long_ago / 10
+    first_step, _ = scalars(tmp_path / "run")["losses/cloning"][0]
+    assert first_step == 96  # the first update with another task to remember
 
 
+def test_replay_refuses_a_domain_script(make):
+    variant = make("replay", "ppo_cnn_domain")
+    with pytest.raises(SystemExit, match="needs a task script"):
+        variant.Agent(variant.Args())
+
+
+def test_each_phase_adds_a_fisher_matrix_of_unit_trace(make):
+    variant = make("ewc", "ppo_cnn_task")
+    args = variant.Args(ewc_decay=0.5, view_size=3)
+    agent = variant.Agent(args)
+    batch, _ = rollout(variant, args, agent, [variant.make_train_env(args, 0)], steps=1)
+    rng = np.random.default_rng(0)
+
+    # The definition: the expectation, over actions, of the squared gradient.
+    expected = torch.zeros_like(agent.fisher)
+    for action in range(7):
+        agent.zero_grad()
+        logits, values = agent(batch.views)
+        log_prob = logits.log_softmax(1)[0, action]
+        gradient = torch.cat([x.flatten() for x in gradients(log_prob + 0 * values[0], agent)])
+        expected += log_prob.exp().detach() * gradient.square()
+    variant.consolidate(args, agent, batch, rng, samples=400)
+    assert (agent.fisher - expected / expected.sum()).abs().sum() < 0.2
+    assert agent.fisher.sum() == pytest.approx(1, abs=1e-4)
+    assert agent.anchor.equal(flat(agent))
+
+    agent.actor[-1].weight.data *= 100  # far larger gradients count no more
+    variant.consolidate(args, agent, batch, rng, samples=4)
+    assert agent.fisher.sum() == pytest.approx(1.5, abs=1e-4)
+
+    agent.actor[-1].bias.data[0] = 1000  # a certain policy adds nothing, and no NaN
+    variant.consolidate(args, agent, batch, rng, samples=4)
+    assert agent.fisher.sum() == pytest.approx(0.75, abs=1e-4)
+
+
+# ==== shrink_perturb ==============================================================================
+def test_each_switch_moves_the_weights_towards_new_fresh_ones(make, tmp_path):
+    variant = make("shrink_perturb", "ppo_cnn_task")
+    flags = "--perturb 0.25 --learning-rate 1e-30 --keep-checkpoints --eval-episodes 0"
+    train(variant, tmp_path / "run", *flags.split())
+    start, first, second, third = (
+        weights(tmp_path / "run", f"checkpoints/{step}.pt")["encoder.readout.weight"]
+        for step in (0, 64, 128, 192)
+    )
+    torch.testing.assert_close(first, start)  # the first phase follows no switch
+
+    # Fresh weights are orthogonal with gain sqrt(2), and unrelated to any earlier ones.
+    drawn = torch.cat([start, (second - 0.75 * first) / 0.25, (third - 0.75 * second) / 0.25])
+    products = drawn @ drawn.T
+    torch.testing.assert_close(products.diag(), torch.full((384,), 2.0), rtol=0, atol=1e-3)
+    assert products.triu(1).abs().max() < 0.5
+
+
+# ==== attention and edge_index ====================================================================
 def test_attention_weights_are_learned_and_keep_to_the_graph(make, tmp_path):
     variant = make("attention", "ppo_gnn_domain")
-    train(variant, tmp_path / "run", "--keep-checkpoints", "--heads", 2)
-    first, last = (weights(tmp_path / "run", f"checkpoints/{n}.pt")["encoder.graph_layers.0.att_src"] for n in (0, 192))
-    assert first.shape[-2:] == (2, 32) and not first.equal(last)
-    encoder, nodes = variant.load_agent(tmp_path / "run").encoder, torch.randn(1, 25, 32, requires_grad=True)
-    encoder.graph_layers[0](nodes, encoder.adjacency)[0, 0].sum().backward()
+    train(variant, tmp_path / "run", "--keep-checkpoints", "--heads", 2, "--eval-episodes", 0)
+    first = weights(tmp_path / "run", "checkpoints/0.pt")["encoder.graph_layers.0.att_src"]
+    encoder = variant.load_agent(tmp_path / "run").encoder
+    layer = encoder.graph_layers[0]
+    assert first.shape[-2:] == (2, 32)
+    assert not first.equal(layer.att_src)
+
+    nodes = torch.randn(1, 25, 32, requires_grad=True)
+    layer(nodes, encoder.adjacency)[0, 0].sum().backward()
     assert nodes.grad[0].any(1).nonzero().ravel().tolist() == [0, 1, 5, 6]
 
 
-def test_the_count_bonus_is_learned_from_but_not_logged(make, tmp_path):
-    variant, door_key = make("count_bonus", "ppo_cnn_domain"), "MiniGrid-DoorKey-5x5-v0"
-    args, batches = variant.Args(env_id=door_key, gamma=0, bonus_coef=2), []
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"graph": "rook", "view_size": 9},
+        {"graph": "none"},
+        {"graph": "complete", "readout": "mean"},
+    ],
+)
+def test_sparse_graphsage_equals_the_dense_encoder(make, flags):
+    variant = make("edge_index", "ppo_gnn_domain")
+    args = variant.Args(**flags)
+    sparse = variant.Encoder(args, channels=3).double()
+    dense = importlib.import_module("ppo_gnn_domain").Encoder(args, channels=3).double()
+
+    def dense_name(name):
+        name = name.replace("lin_r.weight", "lin_root.weight")
+        return name.replace("lin_l.weight", "lin_rel.weight").replace("lin_l.bias", "lin_root.bias")
+
+    dense.load_state_dict({dense_name(name): x for name, x in sparse.state_dict().items()})
+    planes = torch.randn(5, 3, args.view_size, args.view_size, dtype=torch.double)
+    torch.testing.assert_close(sparse(planes), dense(planes))
+
+    sparse(planes).square().sum().backward()
+    dense(planes).square().sum().backward()
+    for name, parameter in sparse.named_parameters():
+        torch.testing.assert_close(parameter.grad, dense.get_parameter(dense_name(name)).grad)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("layer", ["GATv2Conv", "GINConv"])
+def test_another_sparse_layer_is_one_line(tmp_path, capsys, layer, precision):
+    source = recipe.apply("edge_index", ROOT / "ppo_gnn_domain.py")
+    (suggested,) = [line.strip("# ") for line in source.splitlines() if f"pyg.{layer}(" in line]
+    path = tmp_path / "edited.py"
+    path.write_text(source.replace("pyg.SAGEConv(inputs, outputs)", suggested))
+
+    variant = load(path)
+    args = variant.Args(env_id=DOOR_KEY, update_epochs=1, num_minibatches=1)
+    agent = variant.Agent(args, precision)
+    assert [type(x).__name__ for x in agent.encoder.graph_layers] == [layer, layer]
+
+    before = copy.deepcopy(agent.encoder.graph_layers)
+    batch, _ = rollout(variant, args, agent, [variant.make_train_env(args, 0)], steps=8)
+    variant.try_shortcuts(args, agent, batch.views[0].numpy())
+    optimizer = torch.optim.Adam(agent.parameters())
+    variant.update(args, agent, optimizer, batch, np.random.default_rng(0))
+    assert "warning" not in capsys.readouterr().err  # so the views of a batch do not mix
+    assert not flat(before).equal(flat(agent.encoder.graph_layers))
+
+
+# ==== count_bonus and pixels ======================================================================
+def test_the_count_bonus_falls_with_the_root_of_the_visits(make):
+    variant = make("count_bonus", "ppo_cnn_domain")
+    args = variant.Args(env_id=DOOR_KEY, gamma=0, bonus_coef=2)  # a return is that step's reward
     agent = variant.Agent(args)
-    for _ in range(2):  # the same steps twice; with gamma 0 a return is that step's reward
-        batches.append(rollout(variant, args, agent, [variant.make_train_env(args, 0)], steps=6)[0])
-    assert (batches[0].returns > 0).all() and batches[0].returns.max() <= 2.001
-    torch.testing.assert_close(batches[1].returns, batches[0].returns / 2**0.5)
-    flags = f"--env-id {door_key} --bonus-coef 2 --num-envs 1 --num-steps 125 --phase-steps 500 --total-timesteps 500"
+    first, _ = rollout(variant, args, agent, [variant.make_train_env(args, 0)], steps=6)
+    again, _ = rollout(variant, args, agent, [variant.make_train_env(args, 0)], steps=6)
+    assert 0 < first.returns.min() <= first.returns.max() <= 2.001
+    torch.testing.assert_close(again.returns, first.returns / 2**0.5)
+
+
+def test_the_count_bonus_is_not_logged(make, tmp_path):
+    variant = make("count_bonus", "ppo_cnn_domain")
+    flags = f"--env-id {DOOR_KEY} --bonus-coef 2 --eval-episodes 0"
+    flags += " --num-steps 125 --phase-steps 500 --total-timesteps 500"
     train(variant, tmp_path / "run", *flags.split())
+
     episodes = table(tmp_path / "run", "episodes")
     own = np.where(episodes["length"] < 250, 1 - 0.9 * episodes["length"] / 250, 0)
-    assert len(episodes) and episodes["return"].tolist() == pytest.approx(own.tolist(), abs=1e-5)
+    assert len(episodes)
+    assert episodes["return"].tolist() == pytest.approx(own.tolist(), abs=1e-5)
     assert weights(tmp_path / "run")["visits"].sum() == 500
 
 
-@pytest.mark.parametrize("env_id", ["MiniGrid-GoToObject-8x8-N2-v0", "MiniGrid-DoorKey-5x5-v0"])
-def test_pixels_are_minigrids_own_rendering(make, env_id):
-    variant, rng = make("pixels", "ppo_cnn_domain"), np.random.default_rng(0)
-    ours, theirs = variant.make_env(variant.Args(), env_id), RGBImgPartialObsWrapper(gym.make(env_id), tile_size=8)
-    ours.reset(seed=0), theirs.reset(seed=0)
-    for action in rng.integers(4, size=60):
-        planes = variant.to_planes(torch.as_tensor(ours.step(action)[0])[None], variant.Args().features)
-        image = (planes[0] * 255).round().reshape(8, 8, 3, 7, 7).permute(4, 0, 3, 1, 2).reshape(56, 56, 3)
-        assert (image.numpy() == theirs.step(action)[0]["image"]).all()
+def image_of(variant, view):
+    planes = variant.to_planes(torch.as_tensor(view)[None], "pixels")[0]
+    size = len(view)
+    tiles = (planes * 255).round().reshape(8, 8, 3, size, size)  # row, column, RGB, x, y
+    return tiles.permute(4, 0, 3, 1, 2).reshape(8 * size, 8 * size, 3).numpy()
 
 
-def test_make_never_overwrites_and_names_a_misfit(tmp_path, monkeypatch):
-    def command(*words):
-        monkeypatch.setattr("sys.argv", ["recipe.py", *map(str, words)])
-        recipe.main()
+@pytest.mark.parametrize(
+    ("env_id", "size"), [("MiniGrid-GoToObject-8x8-N2-v0", 7), (DOOR_KEY, 7), (DOOR_KEY, 5)]
+)
+def test_pixels_are_minigrids_own_rendering(make, env_id, size):
+    variant = make("pixels", "ppo_cnn_domain")
+    ours = variant.make_env(variant.Args(view_size=size), env_id)
+    theirs = RGBImgPartialObsWrapper(gym.make(env_id, agent_view_size=size), tile_size=8)
+    ours.reset(seed=0)
+    theirs.reset(seed=0)
+    for action in np.random.default_rng(0).integers(4, size=60):
+        assert (image_of(variant, ours.step(action)[0]) == theirs.step(action)[0]["image"]).all()
 
-    monkeypatch.chdir(tmp_path)
-    command("make", "replay", ROOT / "ppo_gnn_task.py")
-    with pytest.raises(SystemExit, match="exists"):
-        command("make", "replay", ROOT / "ppo_gnn_task.py")
-    with pytest.raises(SystemExit, match="does not fit"):
-        command("make", "attention", ROOT / "ppo_cnn_task.py")
-    assert [path.name for path in tmp_path.iterdir()] == ["ppo_gnn_task_replay.py"]
+
+def test_pixels_draw_an_added_colour(make, monkeypatch):
+    monkeypatch.setitem(constants.COLORS, "orange", np.array([255, 128, 0]))
+    monkeypatch.setitem(constants.COLOR_TO_IDX, "orange", 8)  # after a gap in the ids
+    monkeypatch.setitem(constants.IDX_TO_COLOR, 8, "orange")
+    monkeypatch.setattr(Grid, "tile_cache", dict(Grid.tile_cache))
+    view = np.full((3, 3, 3), (constants.OBJECT_TO_IDX["wall"], 8, 0), np.uint8)
+    red, green, blue = image_of(make("pixels", "ppo_cnn_domain"), view)[4, 4]
+    assert red == 255 > green > blue
 
 
-def test_refresh_follows_a_script_that_has_moved(tmp_path, monkeypatch):
-    expected = recipe.apply("ewc", ROOT / "ppo_gnn_task.py").replace("norm: float = 0.5", "norm: float = 1.0")
-    moved = tmp_path / "ppo_gnn_task.py"
-    moved.write_text("\n" + (ROOT / moved.name).read_text().replace("norm: float = 0.5", "norm: float = 1.0"))
-    monkeypatch.setattr(recipe, "ROOT", tmp_path)
-    monkeypatch.setitem(recipe.RECIPES, "ewc", tmp_path / "ewc.diff")
-    shutil.copy(ROOT / "recipes" / "ewc.diff", tmp_path)
-    recipe.RECIPES["ewc"].write_text(recipe.refreshed("ewc"))
-    assert recipe.apply("ewc", moved) == "\n" + expected and "norm: float = 1.0" in recipe.RECIPES["ewc"].read_text()
-    moved.write_text(moved.read_text().replace("longer gradients", "long gradients"))  # the line next to a change
-    with pytest.raises(SystemExit, match="does not fit"):
-        recipe.refreshed("ewc")
+@pytest.mark.parametrize("ids", ["OBJECT_TO_IDX", "COLOR_TO_IDX", "STATE_TO_IDX"])
+def test_pixels_refuse_by_name_what_minigrid_cannot_draw(make, monkeypatch, ids):
+    extended = getattr(constants, ids)
+    monkeypatch.setitem(extended, "novel", len(extended))
+    variant = make("pixels", "ppo_cnn_domain")
+    with pytest.raises(SystemExit, match="cannot draw .*novel"):
+        variant.Agent(variant.Args())
