@@ -27,12 +27,12 @@ class Cue(MiniGridEnv):
         self.agent_dir = 0
 
         is_key = self._rand_bool()
-        self.grid.set(*self.front_pos, Key("yellow") if is_key else Ball("red"))
+        self.grid.set(3, 2, Key("yellow") if is_key else Ball("red"))  # in front of the agent
         self.answer = self.actions.left if is_key else self.actions.right
 
-    def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.step_count += 1
-        self.grid.set(*self.front_pos, None)
+        self.grid.set(3, 2, None)
 
         terminated = self.step_count > self.delay
         reward = float(terminated and action == self.answer)
