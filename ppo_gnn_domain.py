@@ -753,7 +753,8 @@ def fast_view(world: Any) -> dict[str, Any]:
     size = world.agent_view_size
     x, y = map(int, world.agent_pos)
     dx, dy = world.dir_vec.tolist()
-    width, height = world.width, world.height
+    width = world.width
+    height = world.height
     grid = world.grid.grid
     wall = bytes(Wall().encode())  # what MiniGrid shows beyond the grid
     empty = bytes([OBJECT_TO_IDX["empty"], 0, 0])
@@ -998,13 +999,15 @@ class Episode(TypedDict):
 
 
 def episode_record(info: dict[str, Any], step: int) -> Episode:
+    require("episode" in info, "a wrapper that ends episodes must go inside make_env")
     return info["episode"] | {"step": step, "switched": info.get("switched", 0)}
 
 
 def mean_losses(history: list[dict[str, Tensor]], batch: Batch) -> dict[str, float]:
     means = {}
     for name in history[-1]:
-        means[name] = torch.stack([stats[name] for stats in history if name in stats]).mean()
+        values = [stats[name] for stats in history if name in stats]
+        means[name] = torch.stack(values).float().mean()
     unexplained = batch.advantages.var(correction=0) / (batch.returns.var(correction=0) + 1e-12)
     means["explained_variance"] = 1 - unexplained
     return {f"losses/{name}": value.item() for name, value in means.items()}
@@ -1431,7 +1434,7 @@ def anneal(optimizer: Optimizer, share: float) -> None:
 
 
 def check_update(agent: Agent, history: list[dict[str, Tensor]]) -> None:
-    figures = [value for stats in history for value in stats.values()]
+    figures = [value.float() for stats in history for value in stats.values()]
     is_finite = nn.utils.get_total_norm([*figures, *agent.parameters()], foreach=True).isfinite()
     require(
         is_finite, "the loss or the weights turned non-finite; the last good checkpoint is kept"

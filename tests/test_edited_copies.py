@@ -196,10 +196,18 @@ def test_a_scheduler_is_followed(tmp_path):
 
 def test_the_marked_places_take_a_bonus_and_a_loss(tmp_path):
     bonus = ("rewards[t, i] = reward\n", "rewards[t, i] = reward + 100\n")
-    loss = (EXTRA_LOSS, "    stats['mine'] = values.mean()\n" + EXTRA_LOSS)
+    loss = (EXTRA_LOSS, "    stats['mine'] = (values > 0).sum()\n" + EXTRA_LOSS)
     mine = edited("ppo_gnn_domain", tmp_path / "mine.py", bonus, loss)
     train(mine, tmp_path / "run")
     shown = scalars(tmp_path / "run")
     assert len(shown["losses/mine"]) == 6 and shown["losses/value_loss"][0][1] > 1000
     assert table(tmp_path / "run", "episodes")["return"].max() <= 1
     assert weights(tmp_path / "run")["critic.4.bias"] > 0
+
+
+def test_a_wrapper_that_ends_episodes_too_late_is_named(tmp_path):
+    plain = "make_env(args, args.env_ids[phase % len(args.env_ids)])"
+    mine = edited(
+        "ppo_cnn_task", tmp_path / "my_task.py", (plain, f"gym.wrappers.TimeLimit({plain}, 1)")
+    )
+    assert_refused(run(mine, *tiny(mine)), "must go inside make_env")
