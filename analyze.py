@@ -1415,7 +1415,7 @@ def tasks_figure(runs: list[Run], evals: DataFrame, styles: Styles) -> Plot:
 
 def effects_figure(runs: list[Run], effects: DataFrame) -> Plot:
     tasks = tasks_of(runs)
-    ticks = [textwrap.fill(short(task), 12, break_long_words=False) for task in tasks]
+    ticks = [short(task).replace("-", "\n", 1) for task in tasks]
     means = effects.groupby(["arm", "trained", "env_id"])["change"].mean()
     limit = max(means.abs().max(), 0.1)
     columns = 2 if len(tasks) < 5 else 1
