@@ -24,6 +24,8 @@ COMMANDS = sorted(
     {line for text in TEXTS for line in re.findall(r"(?m)^ *python (\S+\.py[^#\n]*)", text)}
 )
 
+OWN_ROOM = "my_envs:MyRoom-v0"  # test_own_ideas.py trains on the real one
+
 
 def page(name):
     return (ROOT / "docs" / name).read_text(encoding="utf-8")
@@ -48,7 +50,7 @@ def then_stop(parse):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_documented_command_is_accepted(command, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", shlex.split(command))
+    monkeypatch.setattr("sys.argv", shlex.split(command.replace(OWN_ROOM, "MiniGrid-Empty-5x5-v0")))
     name = Path(shlex.split(command)[0].replace("my_idea", "ppo_gnn_task"))
     if variant := re.fullmatch(rf"({'|'.join(NAMES)})_(\w+)", name.stem):
         name.write_text(recipe.apply(variant[2], ROOT / f"{variant[1]}.py"))
@@ -88,7 +90,8 @@ def test_each_column_and_metric_is_documented(tmp_path):
     headers = [",".join(table) for table in (result.scores, result.comparisons, result.paper_tests)]
     for name in [*headers, *result.scores["metric"]]:
         assert f"`{name}`" in page("analysis.md")
-    for header in importlib.import_module(NAMES[0]).LOGS.values():
+    script = importlib.import_module(NAMES[0])
+    for header in (script.LOGS | script.OPTIONAL_LOGS).values():
         assert f"`{header}`" in page("reference.md")
 
 

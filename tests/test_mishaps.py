@@ -48,7 +48,7 @@ def test_a_run_whose_folder_was_replaced_leaves_the_new_one_alone(script, tmp_pa
 
 
 FAULTS = {
-    "a short write to a log": at("append_rows", 7, faults.room_for_three_bytes),
+    "a short write to a log": at("append_rows", 4, faults.room_for_three_bytes),
     "a full disk in a checkpoint": at("Run.save", 3, partial(faults.disk_fills, 100_000)),
     "a full disk in TensorBoard": at("update", 4, partial(faults.disk_fills, 2000)),
     "Ctrl-C as a checkpoint is made": at("torch.save", 3, faults.ctrl_c),
