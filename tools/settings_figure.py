@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-EARLIER = {"gamma": 0.99, "norm_adv": True, "learning_rate": 5e-4, "ent_coef": 0.01}
+EARLIER = {"gamma": 0.99, "norm_adv": True, "ent_coef": 0.01, "learning_rate": 5e-4}
 MEASURES = {
     "return": "Training return",
     "entropy": "Policy entropy",
