@@ -1201,7 +1201,7 @@ class Claim:
         except filelock.Timeout:
             sys.exit(
                 f"error: {self.path} says that another process is writing this run. "
-                "If none is, the file is stale: delete it"
+                "If none is, it is stale: delete it, and use a file system that has file locks"
             )
         except (OSError, NotImplementedError) as error:
             sys.exit(f"error: --run-dir must allow file locks, but {self.path} gives: {error}")

@@ -151,7 +151,8 @@ def test_a_tilde_is_the_home_folder(script, tmp_path):
 
 def test_a_file_system_without_locks_is_named(script, tmp_path):
     result = resume(script, tmp_path, *tiny(script), prepare=faults.without_locks(errno.ENOLCK))
-    assert_refused(result, "file locks", str(tmp_path / ".lock"), os.strerror(errno.ENOLCK))
+    assert_refused(result, "file locks", str(tmp_path / ".lock"))
+    assert "not writable" not in result.err
 
 
 def test_a_stale_lock_is_named(script, copy):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def test_config_and_the_copy_of_the_script(script, finished_run):
         config["args"].keys() == asdict(script.Args()).keys() and config["args"]["num_steps"] == 16
     )
     assert config["device"] == "cpu" and config["precision"] in ("fp32", "bf16")
-    assert config["versions"]["torch"] == torch.__version__
+    assert config["versions"]["torch"] == metadata.version("torch")
     assert (finished_run / source.name).read_bytes() == source.read_bytes()
     assert config["script_sha256"] == hashlib.sha256(source.read_bytes()).hexdigest()
 
@@ -119,6 +120,7 @@ def test_each_flag_that_format_1_lacks_has_a_stated_meaning_there():
     assert added == ppo_gnn_domain.ADDED_FLAGS.keys()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the script in the folder needs torch 2.11")
 def test_a_format_1_run_goes_on_as_its_own_script_would_take_it(tmp_path):
     then, now = (shutil.copytree(FORMAT_1, tmp_path / name) for name in ("then", "now"))
     assert resume(then / "ppo_gnn_domain.py", then, "--total-timesteps", 768).code == 0
