@@ -39,6 +39,8 @@ def setting_of(flags: dict[str, object]) -> str:
     for name, value in EARLIER.items():
         if flags[name] == value:
             words.append(f"--{name.replace('_', '-')} {value}".removesuffix(" True"))
+    if len(words) == len(EARLIER):
+        return "all four"
     return " ".join(words) or "defaults"
 
 
@@ -63,7 +65,7 @@ def phases_of(folder: Path) -> pd.DataFrame:
 def draw(phases: pd.DataFrame) -> Figure:
     settings = sorted(set(phases["setting"]), key=lambda setting: (setting != "defaults", setting))
     colours = dict(zip(phases["env_id"].unique(), COLOURS, strict=True))
-    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
     axes = figure.subplots(len(MEASURES), len(settings), sharex=True, sharey="row", squeeze=False)
 
     for setting, (returns, entropy, saturated) in zip(settings, axes.T, strict=True):
