@@ -1134,7 +1134,8 @@ def performance_profile(table: DataFrame, whole_runs: bool, levels: np.ndarray) 
 # Okabe and Ito's colours, which survive colour blindness.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 MARKERS = {"-": "o", "--": "s", ":": "^", "-.": "D"}  # for each kind of line
-COLUMN, PAGE = 3.25, 6.75  # the widths of a two-column paper, in inches
+COLUMN = 3.25  # the widths of a two-column paper, in inches
+PAGE = 6.75
 PRINT_STYLE: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": 8,
