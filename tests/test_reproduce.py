@@ -1,5 +1,6 @@
 """The launcher, mostly on a stand-in for a training script. CI also runs the smoke suite."""
 
+import inspect
 import os
 import shlex
 import signal
@@ -13,6 +14,7 @@ import pytest
 
 import launch
 import reproduce
+import suites
 from harness import ROOT, load
 from studies import STAND_IN, finished, launcher, starts
 
@@ -43,7 +45,18 @@ def causes(message):
 
 
 @pytest.mark.parametrize(
-    ("suite", "count"), [("paper", 40), ("invariance", 70), ("continual", 20), ("smoke", 8)]
+    ("suite", "count"),
+    [
+        ("paper", 140),
+        ("paper --seeds 1-5", 40),
+        ("paper --only tasks --only empty", 60),
+        ("retraining", 10),
+        ("sb3", 30),
+        ("graphs", 40),
+        ("invariance", 70),
+        ("continual", 20),
+        ("smoke", 8),
+    ],
 )
 def test_a_dry_run_prints_valid_commands_and_writes_nothing(
     command, capsys, monkeypatch, suite, count
@@ -58,6 +71,40 @@ def test_a_dry_run_prints_valid_commands_and_writes_nothing(
     for _, script, *flags in (run for run in runs if run[-2].endswith("__2")):
         monkeypatch.setattr(sys, "argv", [script, *flags])
         assert load(Path(script).resolve()).parse_args().seed == 2
+
+
+@pytest.mark.parametrize("what", ["paper", "--script mine.py"])
+def test_an_unknown_entry_is_refused(command, capsys, what):
+    assert command(f"{what} --only doors") == 2
+    assert "--only doors is not one of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("more", "is_fixed"), [("", True), ("--only king-mean", False)])
+def test_a_whole_suite_is_analysed_by_its_fixed_measures(command, capsys, more, is_fixed):
+    command(f"graphs --dry-run {more}")
+    fixed = "--primary area --baseline none-flatten --baseline none-mean\n"
+    assert capsys.readouterr().out.endswith(fixed) == is_fixed
+
+
+def test_the_sb3_suite_has_that_librarys_defaults(monkeypatch):
+    signature = inspect.signature(pytest.importorskip("stable_baselines3").PPO)
+    theirs = {name: parameter.default for name, parameter in signature.parameters.items()}
+    monkeypatch.setattr(sys, "argv", ["script", *suites.SB3.split()])
+    args = load(ROOT / "ppo_cnn_domain.py").parse_args()
+    ours = {
+        "learning_rate": args.learning_rate,
+        "n_steps": args.num_envs * args.num_steps,
+        "batch_size": args.num_steps / args.num_minibatches,
+        "n_epochs": args.update_epochs,
+        "gamma": args.gamma,
+        "gae_lambda": args.gae_lambda,
+        "clip_range": args.clip_coef,
+        "normalize_advantage": args.norm_adv,
+        "ent_coef": args.ent_coef,
+        "vf_coef": args.vf_coef / 2,
+        "max_grad_norm": args.max_grad_norm,
+    }
+    assert ours == {name: theirs[name] for name in ours}
 
 
 def test_a_failed_run_stops_no_other_and_only_it_is_started_again(command):

@@ -1,6 +1,6 @@
 """Train a grid of runs, then analyse it. Started again, it goes on where it stopped.
 
-A suite, with both encoders:
+A suite of tools/suites.py:
     python tools/reproduce.py paper
 Your own script, with its flags:
     python tools/reproduce.py --script mine.py --seeds 1-10 -- --heads 4
@@ -35,7 +35,7 @@ import recipe
 from grid import Axis, Combination, clash, combinations, parse_axis
 from launch import Job, run_locally, run_on_slurm
 from own_modules import own_modules
-from suites import SUITES, Entry
+from suites import SUITES, Entry, analysis_flags, design_of
 
 ROOT = Path(__file__).resolve().parent.parent
 MAX_RUNS = 10_000
@@ -81,7 +81,8 @@ def make_parser() -> argparse.ArgumentParser:
     what.add_argument("--script", type=user_path, help="sweep this script; its flags go after --")
 
     add = parser.add_argument
-    add("--seeds", type=seed_list, help="such as 1-10 or 1,3,8 (default: 1-5, and 1-2 for smoke)")
+    add("--seeds", type=seed_list, help="such as 1-10 or 1,3,8 (default: the suite's, or 1-5)")
+    add("--only", action="append", metavar="LABEL", help="run this entry of the suite; repeatable")
     add(
         "--grid",
         type=parse_axis,
@@ -112,10 +113,15 @@ def complaint(args: argparse.Namespace) -> str | None:
         return "--workers, --time and --memory must be 1 or more, and --gpus 0 or more"
     if args.pack and args.pack.suffix != ".zip":
         return f"--pack needs a name that ends in .zip, not {args.pack}"
+    labels = list(dict.fromkeys(entry.label for entry in SUITES.get(args.suite, [])))
+    if unknown := set(args.only or ()) - set(labels):
+        known = ", ".join(labels) or "none in a sweep"
+        return f"--only {min(unknown)} is not one of the suite's entries: {known}"
 
-    runs = len(args.seeds) * math.prod(len(axis.values) for axis in args.grid)
+    runs = len(args.seeds)
     if args.suite:
-        runs *= 2 * len(SUITES[args.suite])
+        runs = sum(map(len, args.entries.values())) * len(design_of(args.suite).encoders)
+    runs *= math.prod(len(axis.values) for axis in args.grid)
     if runs > MAX_RUNS:
         return f"that makes {runs:,} runs; the limit is {MAX_RUNS:,} runs at a time"
 
@@ -125,13 +131,23 @@ def complaint(args: argparse.Namespace) -> str | None:
     return clash(args.grid, args.flags)
 
 
+def chosen_entries(args: argparse.Namespace) -> dict[Entry, list[int]]:
+    """The suite's entries that are to run, each with its seeds."""
+    return {
+        entry: args.seeds or design_of(args.suite).seeds_of(entry.label)
+        for entry in SUITES.get(args.suite, [])
+        if not args.only or entry.label in args.only
+    }
+
+
 def parse_args() -> argparse.Namespace:
     parser = make_parser()
     argv = sys.argv[1:]
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut])
     args.flags = argv[cut + 1 :]
-    args.seeds = args.seeds or seed_list("1-2" if args.suite == "smoke" else "1-5")
+    args.entries = chosen_entries(args)
+    args.seeds = args.seeds or max(args.entries.values(), key=len, default=seed_list("1-5"))
     args.out = args.out or Path("runs", args.suite or args.script.stem)
     if problem := complaint(args):
         parser.error(problem)
@@ -152,6 +168,7 @@ class Variant(NamedTuple):
     script: Path  # where the snapshot lies
     source: bytes
     modules: dict[str, bytes]  # by path, relative to the script's folder
+    seeds: list[int] | None = None  # if it has only some of the study's
 
 
 def fingerprint(*parts: object) -> str:
@@ -171,8 +188,9 @@ def plan_seeds(args: argparse.Namespace, variants: list[Variant]) -> Plan:
 
     for seed in args.seeds:  # seed by seed, so that a part is a whole small study
         for variant in variants:
-            flags = [*variant.flags, "--seed", str(seed)]
-            plan.jobs.append(Job(variant.script, flags, args.out / f"{variant.name}__{seed}"))
+            if variant.seeds is None or seed in variant.seeds:
+                flags = [*variant.flags, "--seed", str(seed)]
+                plan.jobs.append(Job(variant.script, flags, args.out / f"{variant.name}__{seed}"))
     return plan
 
 
@@ -197,11 +215,18 @@ def suite_variants(
     return variants
 
 
-def plan_suite(args: argparse.Namespace, grid: Sequence[Axis] = ()) -> Plan:
+def plan_suite(
+    args: argparse.Namespace,
+    grid: Sequence[Axis] = (),
+    entries: dict[Entry, list[int]] | None = None,
+) -> Plan:
+    """Without `entries`, the whole suite runs on each of `args.seeds`."""
+    entries = entries or dict.fromkeys(SUITES[args.suite], args.seeds)
     variants = []
-    for entry in SUITES[args.suite]:
-        for encoder in ("cnn", "gnn"):
-            variants += suite_variants(args, entry, encoder, grid)
+    for entry, seeds in entries.items():
+        for encoder in design_of(args.suite).encoders:
+            for variant in suite_variants(args, entry, encoder, grid):
+                variants.append(variant._replace(seeds=seeds))
     return plan_seeds(args, variants)
 
 
@@ -278,6 +303,10 @@ def analysis_command(args: argparse.Namespace) -> list[str]:
         folders = sorted(config.parent for config in args.out.rglob("config.json"))
         paths = [args.pack, *(folder for folder in folders if folder.name not in held)]
     command = [sys.executable, ROOT / "analyze.py", *paths, "--out", args.out / "report"]
+    if args.suite and not (
+        args.only or args.flags or args.grid
+    ):  # or it may lack an arm or a score
+        command += analysis_flags(args.suite)
     return [str(word) for word in command]
 
 
@@ -313,7 +342,10 @@ def main() -> None:
     args = parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as for Ctrl-C: stop the runs first
     try:
-        plan = plan_sweep(args, args.grid) if args.script else plan_suite(args, args.grid)
+        if args.script:
+            plan = plan_sweep(args, args.grid)
+        else:
+            plan = plan_suite(args, args.grid, args.entries)
         if args.dry_run:
             for job in unpacked(args, plan.jobs):
                 print(shlex.join(job.command))

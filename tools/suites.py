@@ -1,4 +1,7 @@
-"""What the study consists of. Each entry is trained with both encoders and every seed."""
+"""What the study consists of: its runs, their seeds, and the one measure that judges each claim.
+
+All of it is fixed before a suite's first run. docs/results.md says how the seeds were sized.
+"""
 
 from typing import NamedTuple
 
@@ -16,6 +19,7 @@ class Entry(NamedTuple):
     recipe: str = ""  # applied to the script first
 
 
+# ==== The runs ====================================================================================
 def unswitched(env: str, features: str, mission: bool) -> Entry:
     label = f"{env}-{features}"
     flags = f"--env-id {ENVS[env]} --switch-prob 0 --features {features}"
@@ -25,15 +29,45 @@ def unswitched(env: str, features: str, mission: bool) -> Entry:
     return Entry(label, "domain", flags)
 
 
-CONTINUAL = "--total-timesteps 420000 --observe-mission --features onehot"
+def graph_variant(graph: str, readout: str) -> Entry:
+    label = f"{graph}-{readout}"
+    flags = f"--exp-name {label} {DOOR} --observe-mission --graph {graph} --readout {readout}"
+    return Entry(label, "domain", flags)
+
+
+# The luck of its layouts gives a blind agent's GoTo score an SD of up to 0.5 / sqrt(episodes).
+# Empty has one layout, and a task run's score is a mean over three tasks.
+EMPTY = f"--env-id {ENVS['empty']}"
+DOOR = f"--env-id {ENVS['door']} --eval-episodes 256"
+OBJECT = f"--env-id {ENVS['object']} --eval-episodes 256"
+TASKS = "--eval-episodes 128"
+
+SB3 = (
+    "--num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 "
+    "--no-anneal-lr --gamma 0.99 --gae-lambda 0.95 --clip-coef 0.2 --ent-coef 0 --vf-coef 1 "
+    "--max-grad-norm 0.5 --norm-adv --features scaled"
+)
+CONTINUAL = f"{TASKS} --total-timesteps 420000 --observe-mission --features onehot"
 SMOKE = "--total-timesteps 3000 --phase-steps 1000 --eval-episodes 2"
 
 SUITES = {
     "paper": [
-        Entry("empty", "domain", f"--env-id {ENVS['empty']}"),
-        Entry("door", "domain", f"--env-id {ENVS['door']}"),
-        Entry("object", "domain", f"--env-id {ENVS['object']}"),
-        Entry("tasks", "task"),
+        Entry("empty", "domain", EMPTY),
+        Entry("door", "domain", DOOR),
+        Entry("object", "domain", OBJECT),
+        Entry("tasks", "task", TASKS),
+    ],
+    "retraining": [unswitched("empty", "ids", mission=False)],
+    "sb3": [
+        Entry("empty", "domain", f"{EMPTY} {SB3}"),
+        Entry("door", "domain", f"{DOOR} {SB3}"),
+        Entry("object", "domain", f"{OBJECT} {SB3}"),
+    ],
+    "graphs": [
+        graph_variant("king", "flatten"),
+        graph_variant("none", "flatten"),
+        graph_variant("king", "mean"),
+        graph_variant("none", "mean"),
     ],
     "invariance": [
         unswitched("empty", "ids", mission=False),
@@ -53,3 +87,120 @@ SUITES = {
         Entry("smoke", "task", SMOKE),
     ],
 }
+
+
+# ==== Their seeds and arms ========================================================================
+MARGIN = 0.05  # in units of return: two arms that are shown to be closer are equivalent
+
+
+class Design(NamedTuple):
+    seeds: int = 5  # they count from 1
+    seeds_by_label: dict[str, int] = {}  # for the entries that have another number
+    encoders: tuple[str, ...] = ("cnn", "gnn")
+    baselines: tuple[str, ...] = ()  # by default, the CNN
+
+    def seeds_of(self, label: str) -> list[int]:
+        return list(range(1, self.seeds_by_label.get(label, self.seeds) + 1))
+
+
+DESIGNS = {
+    "paper": Design(20, {"tasks": 10}),
+    "graphs": Design(10, encoders=("gnn",), baselines=("none-flatten", "none-mean")),
+    "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task")),
+    "smoke": Design(2),
+}
+
+
+def design_of(suite: str) -> Design:
+    return DESIGNS.get(suite, Design())
+
+
+# ==== The claims ==================================================================================
+class Claim(NamedTuple):
+    """`arm` is held against another arm or a fixed level, and should come out as `holds_if`."""
+
+    text: str
+    suite: str
+    label: str  # of the entry whose runs judge it
+    metric: str
+    arm: str
+    against: str | float
+    holds_if: str  # one or more of: lower, equivalent, higher
+    spread: bool = False  # compare the SDs between seeds, not the means
+
+
+CNN_DOMAIN = "ppo_cnn_domain"
+GNN_DOMAIN = "ppo_gnn_domain"
+CNN_TASK = "ppo_cnn_task"
+GNN_TASK = "ppo_gnn_task"
+NO_HIGHER = "lower equivalent"
+BLIND_CEILING = 0.25  # on GoToDoor, where only the mission says which of four doors pays
+
+
+def domain_claims(suite: str) -> list[Claim]:
+    def gnn_is_lower(text: str, label: str, metric: str) -> Claim:
+        return Claim(text, suite, label, metric, GNN_DOMAIN, CNN_DOMAIN, "lower")
+
+    def stalls(arm: str) -> Claim:
+        text = "Neither converges on GoToDoor"
+        return Claim(text, suite, "door", "late_return", arm, BLIND_CEILING, NO_HIGHER)
+
+    return [
+        *(gnn_is_lower("The GNN loses less under a domain switch", x, "switch_gap") for x in ENVS),
+        gnn_is_lower("The CNN converges earlier on Empty", "empty", "area"),
+        *(gnn_is_lower("The GNN is steadier late", x, "late_sd") for x in ENVS),
+        stalls(CNN_DOMAIN),
+        stalls(GNN_DOMAIN),
+    ]
+
+
+def retraining_claim(arm: str, text: str, holds_if: str) -> Claim:
+    return Claim(text, "retraining", "empty-ids", "switch_gap", arm, 0, holds_if)
+
+
+def task_claim(text: str, metric: str, holds_if: str, spread: bool = False) -> Claim:
+    return Claim(text, "paper", "tasks", metric, GNN_TASK, CNN_TASK, holds_if, spread)
+
+
+def graph_claim(readout: str) -> Claim:
+    king = f"king-{readout}"
+    none = f"none-{readout}"
+    return Claim("Message passing helps", "graphs", king, "area", king, none, "higher")
+
+
+def replay_claims(arm: str) -> list[Claim]:
+    where = ("continual", "mission", "forgetting")
+    return [
+        Claim("Some forgetting is left", *where, arm, 0, "higher"),
+        Claim("Replay lessens it", *where, f"{arm}_replay", arm, "lower"),
+    ]
+
+
+CLAIMS = [
+    *domain_claims("paper"),
+    retraining_claim(GNN_DOMAIN, "The GNN needs no retraining", NO_HIGHER),
+    retraining_claim(CNN_DOMAIN, "The CNN needs retraining", "higher"),
+    task_claim("The two are comparable under task switches", "average_performance", "equivalent"),
+    task_claim("The GNN varies less between runs", "average_performance", "lower", spread=True),
+    task_claim("The GNN forgets less", "forgetting", "lower"),
+    *domain_claims("sb3"),
+    graph_claim("flatten"),
+    graph_claim("mean"),
+    *replay_claims(CNN_TASK),
+    *replay_claims(GNN_TASK),
+]
+
+
+def primary_metrics(suite: str) -> list[str]:
+    between_arms = [x for x in CLAIMS if x.suite == suite and isinstance(x.against, str)]
+    return list(dict.fromkeys(claim.metric for claim in between_arms))
+
+
+def analysis_flags(suite: str) -> list[str]:
+    """What makes analyze.py judge the suite as is fixed here."""
+    flags = ["--margin", str(MARGIN)]
+    for metric in primary_metrics(suite):
+        flags += ["--primary", metric]
+    for arm in design_of(suite).baselines:
+        flags += ["--baseline", arm]
+    return flags
