@@ -56,6 +56,8 @@ class Args:
     precisions: tuple[Literal["fp32", "bf16"], ...] = ()
     """ours (default: fp32, and bf16 where it is native); Stable-Baselines3 has only fp32"""
     device: Literal["cpu", "cuda"] = "cpu"
+    baseline_steps: int | None = None
+    """time Stable-Baselines3 on so many instead; its cost for a step hardly changes as it learns"""
 
 
 def clock() -> float:
@@ -147,7 +149,7 @@ def figures(steps: int, ours: list[Spent], theirs: list[float], view_seconds: fl
 def race(
     args: Args, script: Any, env_id: str, steps: int, repeats: int
 ) -> tuple[dict[str, list[Spent]], list[float]]:
-    """Our runs in each precision, and the seconds of Stable-Baselines3's."""
+    """Our runs in each precision, and Stable-Baselines3's seconds for as many steps."""
     ours: dict[str, list[Spent]] = {precision: [] for precision in args.precisions}
     theirs = []
     for seed in range(1, repeats + 1):
@@ -156,7 +158,8 @@ def race(
             flags += " --no-cuda"
         for precision, runs in ours.items():
             runs.append(time_ours(script, f"{flags} --precision {precision}"))
-        theirs.append(time_theirs(script, env_id, steps, seed, args.device))
+        timed = min(steps, args.baseline_steps or steps)
+        theirs.append(time_theirs(script, env_id, timed, seed, args.device) * steps / timed)
     return ours, theirs
 
 
@@ -168,6 +171,8 @@ def main() -> None:
     args = tyro.cli(Args, description=__doc__)
     if args.steps < 1 or args.steps % 1000 or args.repeats < 1:
         sys.exit("error: --steps must be a positive multiple of 1,000, and --repeats 1 or more")
+    if args.baseline_steps is not None and (args.baseline_steps < 1 or args.baseline_steps % 1000):
+        sys.exit("error: --baseline-steps must be a positive multiple of 1,000")
     if args.device == "cuda" and not torch.cuda.is_available():
         sys.exit("error: --device cuda, but torch finds no GPU")
 
