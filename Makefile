@@ -15,7 +15,8 @@ test-lowest: .venv/requirements-dev.done
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -r pyproject.toml
 	$(BIN)/uv pip install --python .venv-lowest build pip pytest pytest-xdist setuptools \
-		stable-baselines3 submitit wandb -c <($(BIN)/uv pip freeze --python .venv-lowest)
+		stable-baselines3 submitit wandb $$(grep ^ruff requirements-dev.txt) \
+		-c <($(BIN)/uv pip freeze --python .venv-lowest)
 	.venv-lowest/bin/python -m pytest -n 2 $(TESTS)
 
 gpu: .venv/requirements-dev.done
