@@ -1,0 +1,131 @@
+"""Make the published CSV files, figures and tables of claims from each suite's runs.zip.
+
+python tools/publish.py
+"""
+
+import contextlib
+import io
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import tyro
+from pandas import DataFrame
+
+import claims
+from suites import CLAIMS, MARGIN, Claim, design_of, primary_metrics
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+import analyze  # noqa: E402
+
+TABLES = ("scores.csv", "comparisons.csv", "paper_tests.csv", "episode_counts.csv")
+FIGURES = {
+    "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
+    "retraining": ("domains.png",),
+    "sb3": ("figure3.png",),
+    "graphs": ("domains.png",),
+    "continual": ("tasks.png",),
+}
+# In the page, a table follows "<!-- claims of paper, retraining -->".
+CLAIMS_TABLE = re.compile(r"(?m)^(<!-- claims of (.*) -->\n\n)(?:\|.*\n)*")
+
+
+@dataclass
+class Args:
+    results: Path = ROOT / "docs" / "results"
+    """holds SUITE/runs.zip, and gets the files. The page is this path with .md added"""
+
+
+def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
+    """Refuses a zip from which the claims would silently miss runs."""
+    runs, left_out = analyze.load_runs([pack])
+    if left_out:
+        path, reason = left_out[0]
+        raise ValueError(f"{path}: {reason}")
+
+    known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
+    if strangers := [run.arm for run in runs if run.arm not in known]:
+        raise ValueError(f"{pack} holds {strangers[0]}, which is not an arm of {suite}")
+    return runs
+
+
+def episode_counts(runs: list[analyze.Run]) -> DataFrame:
+    """The paper's degrees of freedom imply these, so they hint at its unstated settings."""
+    rows = []
+    for run in runs:
+        episodes = int(run.summaries["curve"]["episodes"].sum())
+        rows.append((claims.name_of(run.arm), run.seed, run.env_id, episodes))
+    return DataFrame(rows, columns=["arm", "seed", "env_id", "episodes"])
+
+
+def write_report(suite: str, pack: Path, out: Path) -> None:
+    """A suite that is half done may lack a baseline or a primary metric."""
+    runs = load_suite(suite, pack)
+    arms = analyze.arms_of(runs)
+    metrics = set(analyze.score_runs(runs)["metric"])
+    args = analyze.Args(
+        paths=[pack],
+        out=out,
+        baseline=tuple(arm for arm in design_of(suite).baselines if arm in arms),
+        primary=tuple(metric for metric in primary_metrics(suite) if metric in metrics),
+        margin=MARGIN,
+        label=tuple(f"{arm}={claims.name_of(arm)}" for arm in arms),
+    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        analyze.analyze(args)
+    analyze.write_csv(episode_counts(runs), out / "episode_counts.csv")
+
+
+def judge_suite(suite: str, report: Path) -> dict[Claim, claims.Row]:
+    scores = DataFrame(columns=["arm", "seed", "env_id", "metric", "value"])
+    comparisons = DataFrame()
+    if report.exists():
+        scores = pd.read_csv(report / "scores.csv")
+        comparisons = pd.read_csv(report / "comparisons.csv")
+    return {x: claims.judge(x, scores, comparisons) for x in CLAIMS if x.suite == suite}
+
+
+def with_tables(page: str, judged: dict[Claim, claims.Row]) -> str:
+    def table(match: re.Match[str]) -> str:
+        chosen = [claim for claim in CLAIMS if claim.suite in match[2].split(", ")]
+        return match[1] + claims.markdown({claim: judged[claim] for claim in chosen})
+
+    return CLAIMS_TABLE.sub(table, page)
+
+
+def publish(results: Path, scratch: Path) -> None:
+    """Nothing is written until every suite has been judged."""
+    page = results.with_name(f"{results.name}.md")
+    text = page.read_text(encoding="utf-8-sig")
+    judged: dict[Claim, claims.Row] = {}
+    for suite in FIGURES:
+        if (results / suite / "runs.zip").exists():
+            write_report(suite, results / suite / "runs.zip", scratch / suite)
+        judged |= judge_suite(suite, scratch / suite)
+
+    for suite, figures in FIGURES.items():
+        for name in TABLES + figures:
+            if (scratch / suite / name).exists():
+                shutil.copy(scratch / suite / name, results / suite)
+    rows = DataFrame([judged[claim] for claim in CLAIMS], columns=claims.COLUMNS)
+    analyze.write_csv(rows, results / "claims.csv")
+    page.write_text(with_tables(text, judged), encoding="utf-8")
+    print(f"{(rows['verdict'] != 'not run').sum()} of {len(rows)} rows have a verdict in {page}")
+
+
+def main() -> None:
+    args = tyro.cli(Args, description=__doc__)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            publish(args.results.resolve(), Path(scratch))
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
