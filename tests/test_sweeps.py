@@ -212,6 +212,27 @@ def test_the_real_analysis_scores_a_packed_run_as_it_scores_its_folder(command):
     assert not finished()
 
 
+def test_new_runs_take_the_precision_of_the_zip(command, capsys):
+    def precisions(flags=""):
+        capsys.readouterr()
+        command(f"--script mine.py --seeds 1-3 --pack x.zip --dry-run {flags}")
+        jobs = capsys.readouterr().out.splitlines()[:-1]
+        return [re.findall(r"--precision.(\w+)", job) for job in jobs]
+
+    Path("mine.py").write_text(STAND_IN.replace(": sha256}", ': sha256, "precision": "bf16"}'))
+    assert precisions() == [[], [], []]
+
+    Path("fail-2").touch()
+    command("--script mine.py --seeds 1-2 --pack x.zip")
+    assert precisions() == [[], ["bf16"]]  # seed 2 has begun, and cannot change
+    assert precisions("-- --precision=fp32") == [["fp32"]] * 3
+
+    with zipfile.ZipFile("x.zip", "a") as archive:
+        archive.writestr("other/config.json", '{"precision": "fp32"}')
+        archive.writestr("other/finished", "")
+    assert precisions() == [[], []]
+
+
 def test_a_run_is_in_the_zip_before_the_study_ends(command):
     wait = "for _ in range(200):\n    time.sleep(0.05)\n    assert not os.path.exists('z/x.zip')"
     Path("fail-2").write_text(wait)

@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 from launch import Job
 
@@ -28,25 +29,46 @@ def held(pack: Path) -> set[str]:
     return {folder for folder, _, file in members if file == "finished"}
 
 
+def configs(pack: Path) -> dict[str, dict[str, Any]]:
+    """The config.json of each finished run, by its folder's name."""
+    names = held(pack)
+    if not names:
+        return {}
+
+    found = {}
+    with zipfile.ZipFile(pack) as archive:
+        for name in sorted(names):
+            try:
+                found[name] = json.loads(archive.read(f"{name}/config.json"))
+            except (KeyError, ValueError) as error:
+                raise RuntimeError(f"{pack} has no valid {name}/config.json") from error
+    return found
+
+
 def warn_of_other_code(pack: Path, jobs: list[Job]) -> None:
     """A suite's folder names do not tell versions of a script apart, but its analysis will."""
-    names = held(pack)
-    packed = [job for job in jobs if job.run_dir.name in names]
-    if not packed:
-        return
-
+    packed = configs(pack)
     changed = set()
-    with zipfile.ZipFile(pack) as archive:
-        for job in packed:
-            try:
-                config = archive.read(f"{job.run_dir.name}/config.json")
-                recorded = json.loads(config)["script_sha256"]
-            except (KeyError, ValueError) as error:
-                raise RuntimeError(f"{pack} has no valid {job.run_dir.name}/config.json") from error
-            if recorded != hashlib.sha256(job.script.read_bytes()).hexdigest():
+    for job in jobs:
+        if config := packed.get(job.run_dir.name):
+            if config.get("script_sha256") != hashlib.sha256(job.script.read_bytes()).hexdigest():
                 changed.add(job.script.name)
     for name in sorted(changed):
         print(f"note: {pack} holds runs of another version of {name}; new runs form another arm")
+
+
+def keep_precision(pack: Path, jobs: list[Job]) -> None:
+    """Left to choose, a run on other hardware could take another precision, and split its arm."""
+    precisions = {config.get("precision") for config in configs(pack).values()}
+    precision = precisions.pop() if len(precisions) == 1 else None
+    if precision is None:
+        return
+
+    for job in jobs:
+        has_begun = (job.run_dir / "config.json").exists()
+        has_its_own = any(flag.partition("=")[0] == "--precision" for flag in job.flags)
+        if not has_begun and not has_its_own:
+            job.flags = [*job.flags, "--precision", precision]
 
 
 def merge(new: Path, pack: Path) -> None:

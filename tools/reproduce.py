@@ -346,6 +346,8 @@ def main() -> None:
             plan = plan_sweep(args, args.grid)
         else:
             plan = plan_suite(args, args.grid, args.entries)
+        if args.pack:
+            pack.keep_precision(args.pack, plan.jobs)
         if args.dry_run:
             for job in unpacked(args, plan.jobs):
                 print(shlex.join(job.command))
