@@ -1,11 +1,12 @@
 """Keep the four training scripts in step.
 
-    python tools/sync.py ppo_gnn_task.py    carry its code over to the siblings that share it
-    python tools/sync.py --check            print any drift, and fail if there is some
+    python dev/sync.py ppo_gnn_task.py    carry its code over to the siblings that share it
+    python dev/sync.py --check            print any drift, and fail if there is some
 
 Below its docstring a script is shared code, cut by blocks that run from `# >>> encoder` to
 `# <<< encoder`, or the same with `experiment`. Shared code goes to all three siblings, and a block
 to the one with the same encoder or experiment. The header and the docstring are each script's own.
+Each script's first line then gets the checksum by which it knows that it is as released.
 """
 
 import argparse
@@ -18,6 +19,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tools"))
+from variants.stamp import stamped  # noqa: E402
+
 SCRIPTS = {
     f"ppo_{encoder}_{experiment}.py": {
         "encoder": encoder,
@@ -75,12 +79,12 @@ def carried_over(source: Path, target: Path) -> str:
     text = ""
     for new, old in zip(theirs, ours, strict=True):
         text += new.text if new.kind in shared else old.text
-    return text
+    return stamped(text)
 
 
 def drift(root: Path) -> str:
     lines: list[str] = []
-    for source, target in itertools.combinations(SCRIPTS, 2):
+    for source, target in itertools.combinations_with_replacement(SCRIPTS, 2):
         now = (root / target).read_text(encoding="utf-8")
         wanted = carried_over(root / source, root / target)
         lines += difflib.unified_diff(
@@ -98,7 +102,7 @@ def sync(source: Path) -> None:
     texts = [carried_over(source, target) for target in targets]  # any error precedes all writes
     for target, text in zip(targets, texts, strict=True):
         if text != target.read_text(encoding="utf-8"):
-            target.write_text(text, encoding="utf-8")
+            target.write_text(text, encoding="utf-8", newline="\n")
             print(f"updated {target.name}")
 
 
@@ -113,7 +117,7 @@ def main() -> None:
     try:
         if args.check:
             if found := drift(ROOT):
-                advice = "Run tools/sync.py on the one that is right."
+                advice = "Run dev/sync.py on the one that is right."
                 sys.exit(f"{found}The scripts have drifted. {advice}")
             print("The four scripts are in step.")
         elif args.script.name in SCRIPTS:
