@@ -21,19 +21,21 @@ test-lowest: .venv/requirements-dev.done
 
 gpu: .venv/requirements-dev.done
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch finds no GPU')"
-	$(BIN)/python -m pytest tests/test_gpu.py
-	$(BIN)/python tools/speed.py --device cuda --steps 20000
+	$(BIN)/python -m pytest tests/scripts/test_gpu.py
+	$(BIN)/python dev/speed.py --device cuda --steps 20000
 
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python tools/sync.py --check
+	$(BIN)/python dev/sync.py --check
 
 install: .venv/requirements.done
 
+# The check comes first, and a half-made .venv goes, so that no later command takes it for whole.
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'error: Python 3.11 or newer is needed, as in: make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv || { rm -f $(BIN)/python; exit 1; }
 
 .PRECIOUS: .venv/%.done
 .venv/%.done: %.txt requirements.txt | $(BIN)/python

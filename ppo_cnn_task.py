@@ -1,4 +1,4 @@
-# Checksum of the release: plain 8653023f
+# Checksum of the release: plain 27ef1eee
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
@@ -847,9 +847,8 @@ def read_config(run_dir: str | Path) -> dict[str, Any]:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
-        require(
-            zipfile.ZipFile(path).testzip() is None, f"{path} is damaged"
-        )  # torch does not look
+        with zipfile.ZipFile(path) as archive:  # torch does not look at the checksums
+            require(archive.testzip() is None, f"{path} is damaged")
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         sys.exit(f"error: {path} is missing, damaged, or no checkpoint: {error}")

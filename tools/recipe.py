@@ -50,7 +50,7 @@ def check_names(names: list[str], source: str) -> None:
 
 
 def apply(recipes: str, script: Path) -> str:
-    """The text of the variant that NAME or NAME+NAME makes. That of a released script is one too."""
+    """The variant that NAME or NAME+NAME makes. That of a released script counts as released."""
     source = read(script)
     names = sorted(recipes.split("+"))
     check_names(names, source)

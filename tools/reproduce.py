@@ -1,6 +1,6 @@
 """Train a grid of runs, then analyse it. Started again, it goes on where it stopped.
 
-A suite of tools/suites.py:
+A suite of tools/sweep/suites.py:
     python tools/reproduce.py paper
 Your own script, with its flags:
     python tools/reproduce.py --script mine.py --seeds 1-10 -- --heads 4
@@ -12,7 +12,6 @@ As a Slurm job array:
 
 import argparse
 import contextlib
-import glob
 import hashlib
 import importlib.util
 import math
@@ -23,23 +22,26 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
-import failures
-import pack
 import recipe
-from grid import Axis, Combination, clash, combinations, parse_axis
-from launch import Job, run_locally, run_on_slurm
-from own_modules import own_modules
-from suites import SUITES, Entry, analysis_flags, design_of
+from sweep import failures, pack
+from sweep.grid import Combination, clash, combinations, parse_axis
+from sweep.launch import Job, default_workers, run_locally, run_on_slurm, slurm_logs
+from sweep.own_modules import own_modules
+from sweep.suites import SUITES, Entry, analysis_flags, design_of
+from variants.stamp import release_of
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))  # for analyze.py
 MAX_RUNS = 10_000
 MAX_SEED = 2**32 - 1
+UNWATCHED = "Data files and packages are not watched: after a change there, take a new --out."
 
 
 # ==== The command line ============================================================================
@@ -72,7 +74,6 @@ def user_path(text: str) -> Path:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -98,7 +99,8 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE.zip",
         help="skip the runs that this zip holds, add the others as they finish, and analyse it",
     )
-    add("--workers", type=int, default=cores, help="local runs at a time (default: one a core)")
+    add("--workers", type=int, help="local runs at a time (default: one a core, up to 4 a GPU)")
+    add("--resume-edited", action="store_true", help="resume edited code's runs, not start afresh")
     add("--dry-run", action="store_true", help="print the commands, and change nothing")
     add("--slurm", action="store_true", help="submit a Slurm job array, and wait for it")
     add("--partition", help="Slurm partition (default: the cluster's)")
@@ -109,8 +111,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def complaint(args: argparse.Namespace) -> str | None:
-    if min(args.workers, args.time, args.memory) < 1 or args.gpus < 0:
+    counts = (args.workers, args.time, args.memory)
+    if any(count is not None and count < 1 for count in counts) or args.gpus < 0:
         return "--workers, --time and --memory must be 1 or more, and --gpus 0 or more"
+    if args.partition and not re.fullmatch(r"[\w.,+@:-]+", args.partition):
+        return f"--partition {args.partition!r} is not a partition's name"
     if args.pack and args.pack.suffix != ".zip":
         return f"--pack needs a name that ends in .zip, not {args.pack}"
     labels = list(dict.fromkeys(entry.label for entry in SUITES.get(args.suite, [])))
@@ -120,7 +125,7 @@ def complaint(args: argparse.Namespace) -> str | None:
 
     runs = len(args.seeds)
     if args.suite:
-        runs = sum(map(len, args.entries.values())) * len(design_of(args.suite).encoders)
+        runs = sum(len(seeds) * len(entry.encoders) for entry, seeds in args.entries.items())
     runs *= math.prod(len(axis.values) for axis in args.grid)
     if runs > MAX_RUNS:
         return f"that makes {runs:,} runs; the limit is {MAX_RUNS:,} runs at a time"
@@ -145,7 +150,8 @@ def parse_args() -> argparse.Namespace:
     argv = sys.argv[1:]
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut])
-    args.flags = argv[cut + 1 :]
+    args.flags = [flag for flag in argv[cut + 1 :] if flag != "--resume-edited"]
+    args.resume_edited = args.resume_edited or "--resume-edited" in argv  # it renames no folder
     args.entries = chosen_entries(args)
     args.seeds = args.seeds or max(args.entries.values(), key=len, default=seed_list("1-5"))
     args.out = args.out or Path("runs", args.suite or args.script.stem)
@@ -168,7 +174,7 @@ class Variant(NamedTuple):
     script: Path  # where the snapshot lies
     source: bytes
     modules: dict[str, bytes]  # by path, relative to the script's folder
-    seeds: list[int] | None = None  # if it has only some of the study's
+    seeds: list[int]
 
 
 def fingerprint(*parts: object) -> str:
@@ -177,6 +183,13 @@ def fingerprint(*parts: object) -> str:
 
 def folder_name(*parts: str) -> str:
     return "__".join(part for part in parts if part)
+
+
+@cache
+def needs_trust(source: bytes) -> bool:
+    """Whether the script is an edited copy, which refuses to resume unless it is told to."""
+    text = source.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    return "resume_edited" in text and release_of(text) is None
 
 
 def plan_seeds(args: argparse.Namespace, variants: list[Variant]) -> Plan:
@@ -188,45 +201,39 @@ def plan_seeds(args: argparse.Namespace, variants: list[Variant]) -> Plan:
 
     for seed in args.seeds:  # seed by seed, so that a part is a whole small study
         for variant in variants:
-            if variant.seeds is None or seed in variant.seeds:
+            if seed in variant.seeds:
                 flags = [*variant.flags, "--seed", str(seed)]
-                plan.jobs.append(Job(variant.script, flags, args.out / f"{variant.name}__{seed}"))
+                job = Job(variant.script, flags, args.out / f"{variant.name}__{seed}")
+                if needs_trust(variant.source):
+                    job.flags += ["--resume-edited"] if args.resume_edited else []
+                    job.is_resumable = args.resume_edited
+                plan.jobs.append(job)
     return plan
 
 
-def suite_variants(
-    args: argparse.Namespace, entry: Entry, encoder: str, grid: Sequence[Axis]
-) -> list[Variant]:
+def suite_variants(args: argparse.Namespace, entry: Entry, encoder: str) -> Iterator[Variant]:
     original = ROOT / f"ppo_{encoder}_{entry.experiment}.py"
     stem = original.stem
     source = original.read_bytes()
     if entry.recipe:
-        stem += f"_{entry.recipe}"
+        stem += "_" + entry.recipe.replace("+", "_")
         source = recipe.apply(entry.recipe, original).encode()
     script = args.out / "scripts" / f"{stem}.py"
 
-    variants = []
-    for combination in combinations(grid):
+    for combination in combinations(args.grid):
         name = folder_name(stem, entry.label, combination.label)
         if extra := [*args.flags, *combination.flags]:
             name += f"-{fingerprint(extra)}"
         flags = [*entry.flags.split(), *extra]
-        variants.append(Variant(name, flags, script, source, own_modules(original, source, flags)))
-    return variants
+        modules = own_modules(original, source, flags)
+        yield Variant(name, flags, script, source, modules, args.entries[entry])
 
 
-def plan_suite(
-    args: argparse.Namespace,
-    grid: Sequence[Axis] = (),
-    entries: dict[Entry, list[int]] | None = None,
-) -> Plan:
-    """Without `entries`, the whole suite runs on each of `args.seeds`."""
-    entries = entries or dict.fromkeys(SUITES[args.suite], args.seeds)
-    variants = []
-    for entry, seeds in entries.items():
-        for encoder in design_of(args.suite).encoders:
-            for variant in suite_variants(args, entry, encoder, grid):
-                variants.append(variant._replace(seeds=seeds))
+def plan_suite(args: argparse.Namespace) -> Plan:
+    variants: list[Variant] = []
+    for entry in args.entries:
+        for encoder in entry.encoders:
+            variants += suite_variants(args, entry, encoder)
     return plan_seeds(args, variants)
 
 
@@ -234,27 +241,16 @@ def sweep_variant(args: argparse.Namespace, source: bytes, combination: Combinat
     flags = [*args.flags, *combination.flags]
     modules = own_modules(args.script, source, flags)
 
-    # Version 1.0 took no snapshot of modules, and left them out of its folders' names.
-    plain = folder_name(args.script.stem, combination.label, fingerprint(source, flags))
-    if modules and any(args.out.glob(f"{glob.escape(plain)}__*")):
-        print(
-            f"note: {plain} began with no snapshot of {', '.join(modules)}, so edits there "
-            "reach its runs; a new --out takes one",
-            file=sys.stderr,
-        )
-        modules = {}
-
     code = [source, *modules.items()]
     name = folder_name(args.script.stem, combination.label, fingerprint(*code, flags))
     script = args.out / "scripts" / fingerprint(*code) / args.script.name
-    return Variant(name, flags, script, source, modules)
+    return Variant(name, flags, script, source, modules, args.seeds)
 
 
-def plan_sweep(args: argparse.Namespace, grid: Sequence[Axis] = ()) -> Plan:
+def plan_sweep(args: argparse.Namespace) -> Plan:
     """Other code or flags get other folders, so that earlier runs are never taken for these."""
     source = args.script.read_bytes()
-    variants = [sweep_variant(args, source, combination) for combination in combinations(grid)]
-    return plan_seeds(args, variants)
+    return plan_seeds(args, [sweep_variant(args, source, x) for x in combinations(args.grid)])
 
 
 def write_snapshots(snapshots: dict[Path, bytes]) -> None:
@@ -273,10 +269,9 @@ def write_snapshots(snapshots: dict[Path, bytes]) -> None:
 
 
 # ==== The study ===================================================================================
-def train(args: argparse.Namespace, jobs: list[Job], zip_file: Path | None = None) -> None:
+def train(args: argparse.Namespace, jobs: list[Job]) -> None:
     todo = [job for job in jobs if not job.finished]
     done = len(jobs) - len(todo)
-    print(f"{len(jobs)} runs in {args.out}, {done} of them finished", flush=True)
     if not todo:
         return
 
@@ -284,11 +279,11 @@ def train(args: argparse.Namespace, jobs: list[Job], zip_file: Path | None = Non
     if args.slurm:
         ended = run_on_slurm(todo, args.partition, args.time, args.gpus, args.memory)
     else:
-        ended = run_locally(todo, args.workers)
+        ended = run_locally(todo, args.workers or default_workers("--no-cuda" not in args.flags))
     with contextlib.closing(ended):
         for job in tqdm(ended, total=len(jobs), initial=done, unit="run", smoothing=0):
-            if zip_file and job.finished:
-                pack.add_finished(zip_file, jobs, ROOT / "analyze.py")
+            if args.pack:
+                pack.add_finished(args.pack, [job])
 
 
 def unpacked(args: argparse.Namespace, jobs: list[Job]) -> list[Job]:
@@ -303,9 +298,8 @@ def analysis_command(args: argparse.Namespace) -> list[str]:
         folders = sorted(config.parent for config in args.out.rglob("config.json"))
         paths = [args.pack, *(folder for folder in folders if folder.name not in held)]
     command = [sys.executable, ROOT / "analyze.py", *paths, "--out", args.out / "report"]
-    if args.suite and not (
-        args.only or args.flags or args.grid
-    ):  # or it may lack an arm or a score
+    is_whole = not (args.only or args.flags or args.grid)  # a part may lack an arm or a score
+    if args.suite and is_whole:
         command += analysis_flags(args.suite)
     return [str(word) for word in command]
 
@@ -314,7 +308,7 @@ def problems(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
     jobs = unpacked(args, jobs)
     lines = failures.describe([job for job in jobs if not job.finished])
     if lines and args.slurm:
-        lines.append(f"Slurm's own logs are in {args.out / 'logs' / 'slurm'}")
+        lines.append(f"Slurm's own logs are in {slurm_logs(args.out / 'logs')}")
     if args.pack:
         lines += [f"not in {args.pack}: {job.run_dir}" for job in jobs if job.finished]
     return lines
@@ -328,13 +322,17 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     if args.pack:
         print(f"{args.pack} holds {skipped} of the {len(plan.jobs)} runs")
         pack.warn_of_other_code(args.pack, plan.jobs)
-        pack.add_finished(args.pack, jobs, ROOT / "analyze.py")
+        pack.add_finished(args.pack, jobs)
 
-    train(args, jobs, args.pack)
+    reused = skipped + sum(job.finished for job in jobs)
+    print(f"{len(plan.jobs)} runs in {args.out}, {reused} of them finished", flush=True)
+    train(args, jobs)
 
     status = 1
     if skipped or any(job.finished for job in jobs):
         status = subprocess.run(analysis_command(args)).returncode
+    if reused:
+        print(f"{reused} of the {len(plan.jobs)} runs were reused, not trained now. {UNWATCHED}")
     return "\n".join(problems(args, jobs)) or status
 
 
@@ -342,12 +340,7 @@ def main() -> None:
     args = parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as for Ctrl-C: stop the runs first
     try:
-        if args.script:
-            plan = plan_sweep(args, args.grid)
-        else:
-            plan = plan_suite(args, args.grid, args.entries)
-        if args.pack:
-            pack.keep_precision(args.pack, plan.jobs)
+        plan = plan_sweep(args) if args.script else plan_suite(args)
         if args.dry_run:
             for job in unpacked(args, plan.jobs):
                 print(shlex.join(job.command))

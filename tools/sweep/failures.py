@@ -4,7 +4,7 @@ import re
 import signal
 from collections import defaultdict
 
-from launch import ATTEMPT, EXIT, Job
+from sweep.launch import ATTEMPT, EXIT, Job
 
 # The ways in which a script states an error. In each, the one group is the message.
 ERROR = re.compile(
@@ -36,7 +36,7 @@ def cause(job: Job) -> str:
     status = int(ending[1])
     if status == 0:
         return "the script ended without writing the file 'finished'"
-    if status == -signal.SIGKILL:
+    if status == -9:
         return "killed by signal 9, often for lack of memory"
     if status < 0:
         return f"killed by signal {-status} ({signal.strsignal(-status)})"

@@ -1,6 +1,8 @@
 """Run a list of training jobs to their end, on this machine or as a Slurm job array."""
 
+import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -10,11 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
+
 # The launcher's own lines in a job's log. They part one attempt from the next.
 ATTEMPT = "==== attempt: "
 EXIT = "==== exit status: "
 # A log is up to date, and in UTF-8 whatever the locale.
 LOG_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+FRESH_STARTS = 3  # or a run that is longer than a Slurm job would start again for ever
+SQUEUE_TRIES = 60  # five minutes
 
 
 @dataclass
@@ -22,6 +28,7 @@ class Job:
     script: Path
     flags: list[str]
     run_dir: Path
+    is_resumable: bool = True
 
     @property
     def command(self) -> list[str]:
@@ -41,7 +48,22 @@ class Job:
         with open(self.log, "ab") as log:
             log.write(os.fsencode(f"\n{line}\n"))  # a progress bar leaves its line open
 
+    def set_aside(self) -> None:
+        """Make room for a fresh start. A run that is alive stays, and refuses a second writer."""
+        names = [f"{self.run_dir.name}-{number + 1}" for number in range(FRESH_STARTS)]
+        places = [self.run_dir.parent / "interrupted" / name for name in names]
+        if free := [place for place in places if not place.exists()]:
+            try:
+                filelock.FileLock(self.run_dir / ".lock", blocking=False).acquire().lock.release()
+            except filelock.Timeout:
+                return
+            free[0].parent.mkdir(exist_ok=True)
+            self.run_dir.rename(free[0])
+            self.note(f"edited code starts afresh; the interrupted run is now {free[0]}")
+
     def start(self, **variables: str) -> subprocess.Popen:
+        if not (self.is_resumable or self.finished) and (self.run_dir / "checkpoint.pt").exists():
+            self.set_aside()
         self.note(ATTEMPT + shlex.join(self.command))
         with open(self.log, "ab") as log:
             return subprocess.Popen(
@@ -80,6 +102,18 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(count)]
 
 
+def default_workers(use_gpus: bool) -> int:
+    """One for each core. A GPU takes a process for each 2 GB, and four at most."""
+    import torch
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    gpus = range(torch.cuda.device_count() if use_gpus and torch.cuda.is_available() else 0)
+    if not gpus:
+        return cores or 1
+    memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
+    return min(cores or 1, len(gpus) * max(1, min(4, memory // 2**31)))
+
+
 def run_locally(jobs: list[Job], workers: int) -> Generator[Job]:
     """Yields each job as it ends, however it ends. Each worker keeps to one GPU."""
     waiting = list(jobs)
@@ -110,15 +144,26 @@ def run_locally(jobs: list[Job], workers: int) -> Generator[Job]:
             process.wait()
 
 
-def left_the_queue(job_ids: set[str]) -> set[str]:
+def in_the_queue() -> set[str]:
     """Asks squeue, because submitit needs sacct to notice a job that died without a result."""
     # Without --all it omits hidden partitions, and SQUEUE_* variables filter its list.
     command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
     variables = {name: x for name, x in os.environ.items() if not name.startswith("SQUEUE_")}
-    queue = subprocess.run(command, capture_output=True, text=True, env=variables)
-    if queue.returncode:
-        return set()  # a busy controller is no sign that the jobs have ended
-    return job_ids - set(queue.stdout.split())
+    for _ in range(SQUEUE_TRIES):
+        queue = subprocess.run(command, capture_output=True, text=True, env=variables)
+        if queue.returncode == 0:
+            break
+        time.sleep(5)  # a busy controller is no sign that the jobs have ended
+    queue.check_returncode()
+    return set(queue.stdout.split())
+
+
+def slurm_logs(logs: Path) -> Path:
+    """Its name goes into the sbatch file, where %, quotes and line breaks would not stay text."""
+    folder = logs.absolute() / "slurm"
+    if re.search(r"[%\\\"'\x00-\x1f]", str(folder)):
+        return Path.home() / ".cache" / "mp-ppo" / hashlib.sha256(bytes(folder)).hexdigest()[:16]
+    return folder
 
 
 def run_on_slurm(
@@ -129,7 +174,7 @@ def run_on_slurm(
     import submitit
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a node cannot import this module
-    executor = submitit.SlurmExecutor(jobs[0].log.parent / "slurm", max_num_timeout=1000)
+    executor = submitit.SlurmExecutor(slurm_logs(jobs[0].log.parent), max_num_timeout=1000)
     executor.update_parameters(
         job_name="mp-ppo",
         partition=partition,
@@ -138,6 +183,7 @@ def run_on_slurm(
         cpus_per_task=1,
         gpus_per_node=gpus or None,
         signal_delay_s=20,
+        additional_parameters={"requeue": True},  # some clusters forbid it unless asked
     )
 
     for job in jobs:
@@ -147,8 +193,12 @@ def run_on_slurm(
     try:
         while queued:
             time.sleep(5)
-            for job_id in left_the_queue(set(queued)):
+            for job_id in set(queued) - in_the_queue():
                 yield queued.pop(job_id)
+    except subprocess.CalledProcessError as error:
+        queued.clear()  # they may be running well
+        advice = "The jobs go on. Once they have ended, the same command makes the report"
+        raise RuntimeError(f"squeue keeps failing: {error.stderr.strip()}. {advice}") from error
     finally:
         if queued:
             subprocess.run(["scancel", *queued])

@@ -4,15 +4,15 @@ import hashlib
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
-from launch import Job
+import filelock
+
+from sweep.launch import Job
 
 
 def held(pack: Path) -> set[str]:
@@ -51,24 +51,11 @@ def warn_of_other_code(pack: Path, jobs: list[Job]) -> None:
     changed = set()
     for job in jobs:
         if config := packed.get(job.run_dir.name):
-            if config.get("script_sha256") != hashlib.sha256(job.script.read_bytes()).hexdigest():
+            source = job.script.read_text("utf-8-sig").encode()
+            if config.get("script_sha256") != hashlib.sha256(source).hexdigest():
                 changed.add(job.script.name)
     for name in sorted(changed):
-        print(f"note: {pack} holds runs of another version of {name}; new runs form another arm")
-
-
-def keep_precision(pack: Path, jobs: list[Job]) -> None:
-    """Left to choose, a run on other hardware could take another precision, and split its arm."""
-    precisions = {config.get("precision") for config in configs(pack).values()}
-    precision = precisions.pop() if len(precisions) == 1 else None
-    if precision is None:
-        return
-
-    for job in jobs:
-        has_begun = (job.run_dir / "config.json").exists()
-        has_its_own = any(flag.partition("=")[0] == "--precision" for flag in job.flags)
-        if not has_begun and not has_its_own:
-            job.flags = [*job.flags, "--precision", precision]
+        print(f"note: {pack} holds another version's runs of {name}; --pool script joins the arms")
 
 
 def merge(new: Path, pack: Path) -> None:
@@ -86,20 +73,21 @@ def merge(new: Path, pack: Path) -> None:
     merged.replace(pack)
 
 
-def add_finished(pack: Path, jobs: list[Job], analyze: Path) -> None:
+def add_finished(pack: Path, jobs: list[Job]) -> None:
     """A run that analyze.py refuses stays in its folder, and stops no other."""
+    import analyze
+
     names = held(pack)
     folders = [job.run_dir for job in jobs if job.finished and job.run_dir.name not in names]
-    if not folders:
+    runs, left_out = analyze.read_runs(folders)
+    for path, reason in left_out:
+        print(f"warning: could not add {path} to {pack}: {reason}", flush=True)
+    if not runs:
         return
 
     pack = pack.resolve()
     pack.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=pack.parent) as scratch:
-        new = Path(scratch, "new.zip")
-        command = [sys.executable, analyze, *folders, "--out", scratch, "--pack", new]
-        result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-        if result.returncode == 0:
-            merge(new, pack)
-        else:
-            print(f"warning: could not add to {pack}:\n{result.stdout}{result.stderr}", flush=True)
+    lock = filelock.FileLock(pack.with_name(f".{pack.name}.lock"))  # sweeps may share the zip
+    with lock, tempfile.TemporaryDirectory(prefix=".packing-", dir=pack.parent) as scratch:
+        analyze.pack(runs, Path(scratch, "new.zip"))
+        merge(Path(scratch, "new.zip"), pack)

@@ -10,13 +10,37 @@ ENVS = {
     "door": "MiniGrid-GoToDoor-8x8-v0",
     "object": "MiniGrid-GoToObject-8x8-N2-v0",
 }
+ZOO_STEPS = {
+    "MiniGrid-DoorKey-5x5-v0": 60_000,
+    "MiniGrid-Empty-Random-5x5-v0": 40_000,
+    "MiniGrid-Unlock-v0": 100_000,
+    "MiniGrid-KeyCorridorS3R1-v0": 140_000,
+    "MiniGrid-RedBlueDoors-6x6-v0": 240_000,
+    "MiniGrid-FourRooms-v0": 200_000,
+    "MiniGrid-GoToDoor-5x5-v0": 60_000,
+    "MiniGrid-PutNear-6x6-N2-v0": 200_000,
+    "MiniGrid-MultiRoom-N4-S5-v0": 140_000,
+    "MiniGrid-LockedRoom-v0": 100_000,
+    "MiniGrid-ObstructedMaze-2Dlh-v0": 100_000,
+    "MiniGrid-DoorKey-8x8-v0": 200_000,
+    "MiniGrid-LavaCrossingS9N1-v0": 120_000,
+    "BabyAI-GoToLocal-v0": 160_000,
+}
+ROOMS = {  # a task that is trained, and a larger or fuller one that is only evaluated
+    "lava": ("MiniGrid-LavaCrossingS9N1-v0", "MiniGrid-LavaCrossingS9N2-v0"),
+    "key": ("MiniGrid-DoorKey-6x6-v0", "MiniGrid-DoorKey-8x8-v0"),
+    "words": ("BabyAI-GoToLocalS6N3-v0", "BabyAI-GoToLocalS8N7-v0"),
+}
+SOLVER = "text+count_bonus+fast_walls"
+GNN = ("gnn",)
 
 
 class Entry(NamedTuple):
     label: str  # part of its run folders' names
     experiment: str  # domain or task
     flags: str = ""
-    recipe: str = ""  # applied to the script first
+    recipe: str = ""  # applied to the script first: NAME, or NAME+NAME
+    encoders: tuple[str, ...] = ("cnn", "gnn")
 
 
 # ==== The runs ====================================================================================
@@ -32,7 +56,37 @@ def unswitched(env: str, features: str, mission: bool) -> Entry:
 def graph_variant(graph: str, readout: str) -> Entry:
     label = f"{graph}-{readout}"
     flags = f"--exp-name {label} {DOOR} --observe-mission --graph {graph} --readout {readout}"
-    return Entry(label, "domain", flags)
+    return Entry(label, "domain", flags, encoders=GNN)
+
+
+def zoo_row(env_id: str, steps: int) -> Entry:
+    """A task script with one task evaluates the original look alone."""
+    label = env_id.partition("-")[2].removesuffix("-v0")
+    flags = f"--exp-name {label} --env-ids {env_id} {TASKS}"
+    flags += f" --total-timesteps {steps} --phase-steps {steps // 2}"
+    return Entry(label, "task", flags, f"objects+{SOLVER}", GNN)
+
+
+def contenders(label: str) -> list[Entry]:
+    """Four encoders on one task, all with the same input, bonus and PPO settings."""
+    trained, larger = ROOMS[label]
+    flags = f"--env-id {trained} --eval-env-ids {larger} --switch-prob 0"
+    flags += " --total-timesteps 60000 --phase-steps 20000 --eval-episodes 16 --exp-name"
+    no_edges = f"{flags} no-edges --graph none"
+    return [
+        Entry(label, "domain", f"{flags} objects", f"objects+{SOLVER}", GNN),
+        Entry(f"{label}-no-edges", "domain", no_edges, f"objects+{SOLVER}", GNN),
+        Entry(label, "domain", f"{flags} small-cnn", f"small_cnn+{SOLVER}", ("cnn",)),
+        Entry(label, "domain", f"{flags} paper-gnn", SOLVER, GNN),
+    ]
+
+
+def cells_forms(env: str) -> list[Entry]:
+    flags = f"--env-id {ENVS[env]} --exp-name"
+    return [
+        Entry(env, "domain", f"{flags} cells", "cells", GNN),
+        Entry(f"{env}-positions", "domain", f"{flags} positions --positions", "cells", GNN),
+    ]
 
 
 # The luck of its layouts gives a blind agent's GoTo score an SD of up to 0.5 / sqrt(episodes).
@@ -82,6 +136,9 @@ SUITES = {
         Entry("mission", "task", CONTINUAL),
         Entry("mission", "task", CONTINUAL, recipe="replay"),
     ],
+    "cells": [entry for env in ENVS for entry in cells_forms(env)],
+    "zoo": [zoo_row(env_id, steps) for env_id, steps in ZOO_STEPS.items()],
+    "encoders": [entry for label in ROOMS for entry in contenders(label)],
     "smoke": [
         Entry("smoke", "domain", SMOKE),
         Entry("smoke", "task", SMOKE),
@@ -96,8 +153,8 @@ MARGIN = 0.05  # in units of return: two arms that are shown to be closer are eq
 class Design(NamedTuple):
     seeds: int = 5  # they count from 1
     seeds_by_label: dict[str, int] = {}  # for the entries that have another number
-    encoders: tuple[str, ...] = ("cnn", "gnn")
     baselines: tuple[str, ...] = ()  # by default, the CNN
+    primary: tuple[str, ...] = ()  # by default, the measures of the suite's claims
 
     def seeds_of(self, label: str) -> list[int]:
         return list(range(1, self.seeds_by_label.get(label, self.seeds) + 1))
@@ -105,8 +162,12 @@ class Design(NamedTuple):
 
 DESIGNS = {
     "paper": Design(20, {"tasks": 10}),
-    "graphs": Design(10, encoders=("gnn",), baselines=("none-flatten", "none-mean")),
+    "graphs": Design(10, baselines=("none-flatten", "none-mean")),
     "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task")),
+    "cells": Design(3),
+    "encoders": Design(
+        10, baselines=("objects",), primary=("area", "heldout_return", "switch_gap", "unseen_gap")
+    ),
     "smoke": Design(2),
 }
 
@@ -193,7 +254,7 @@ CLAIMS = [
 
 def primary_metrics(suite: str) -> list[str]:
     between_arms = [x for x in CLAIMS if x.suite == suite and isinstance(x.against, str)]
-    return list(dict.fromkeys(claim.metric for claim in between_arms))
+    return list(design_of(suite).primary or dict.fromkeys(x.metric for x in between_arms))
 
 
 def analysis_flags(suite: str) -> list[str]:
