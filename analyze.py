@@ -107,6 +107,10 @@ class Run:
         return self.config["experiment"]
 
     @property
+    def seed(self) -> int:
+        return self.flags["seed"]
+
+    @property
     def env_id(self) -> str:
         return self.flags["env_id"] if self.experiment == "domain" else "all"
 
@@ -196,7 +200,7 @@ def read_log(name: str, data: bytes, numbers: list[str], texts: list[str]) -> Da
 
 
 def read_evaluations(run: Run, name: str) -> DataFrame:
-    """Any of the three logs that get rows at an evaluation. Each row stands once, where it is due."""
+    """A log that gets rows at each evaluation. Each row must stand once, where it is due."""
     numbers = ["step", "value"] if name == "metrics.csv" else ["step", "return", "success"]
     keys = ["name"] if name == "metrics.csv" else ["env_id", "domain"]
     table = read_log(name, run.slim[name], numbers, keys)
@@ -223,9 +227,7 @@ def read_summaries(run: Run, files: Files) -> dict[str, DataFrame]:
         columns = ["step", "phase", "switched", "return", "length"]
         episodes = read_log("episodes.csv", files["episodes.csv"](), columns, [])
         steps = episodes["step"]
-        into_phase = (steps - episodes["phase"] * run.flags["phase_steps"]) / run.flags[
-            "phase_steps"
-        ]
+        into_phase = steps / run.flags["phase_steps"] - episodes["phase"]
         is_inside = steps.between(1, whole) & into_phase.between(0, 1)
         if not (steps.is_monotonic_increasing and is_inside.all()):
             raise ValueError("episodes.csv: a step is out of order, or outside its phase")
@@ -338,10 +340,8 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
             for run in alike:  # both precisions were asked for, so they are to be compared
                 run.settings["precision"] = run.config["precision"]
 
-    known = {key for run in runs for key in [*run.settings, *run.flags]} - {
-        "exp_name",
-        "experiment",
-    }
+    known = {key for run in runs for key in [*run.settings, *run.flags]}
+    known -= {"exp_name", "experiment"}
     for key in [name.lstrip("-").replace("-", "_") for name in pool]:
         if key not in known:
             raise ValueError(f"--pool {key} is none of {', '.join(sorted(known))}")
@@ -358,7 +358,7 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
 def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
     """A run is a repeat if another of its arm and seed holds all its evaluations, and no less."""
     kept: list[Run] = []
-    for twins in grouped(runs, lambda run: (run.name, run.env_id, run.flags["seed"])).values():
+    for twins in grouped(runs, lambda run: (run.name, run.env_id, run.seed)).values():
         twins.sort(key=lambda run: (-len(run.logs.get("evals", ())), -len(run.logs)))
         rows = [set(gather([run], "evals", "return").round(9).itertuples(False)) for run in twins]
         for i, run in enumerate(twins):
@@ -390,7 +390,7 @@ def gather(runs: list[Run], log: str, *columns: str) -> DataFrame:
     tables = []
     for run in runs:
         if log in run.logs:
-            table = run.logs[log].assign(arm=run.arm, seed=run.flags["seed"])
+            table = run.logs[log].assign(arm=run.arm, seed=run.seed, trained=run.env_id)
             tables.append(table.assign(env_id=table.get("env_id", run.env_id)))
     if not tables:
         return DataFrame(columns=["arm", "seed", "env_id", "step", *columns])
@@ -545,16 +545,15 @@ def scores_of(run: Run) -> list[Score]:
             found.append((heldout_place(run, env_id), HELDOUT[domain], whole_mean(score)))
     if "metrics" in run.logs:
         for name, values in late(by_step(run, "metrics", "name", "value")).items():
-            found.append(
-                (run.env_id, f"own_{name}" if name in METRICS else name, whole_mean(values))
-            )
+            metric = f"own_{name}" if name in METRICS else name
+            found.append((run.env_id, metric, whole_mean(values)))
     return found
 
 
 def score_runs(runs: list[Run]) -> DataFrame:
     """scores.csv. The seed is the unit, so one that has several runs gets their mean."""
     keys = ["arm", "seed", "env_id", "metric"]
-    rows = [(run.arm, run.flags["seed"], *score) for run in runs for score in scores_of(run)]
+    rows = [(run.arm, run.seed, *score) for run in runs for score in scores_of(run)]
     table = DataFrame(rows, columns=[*keys, "value"]).astype({"value": float}).dropna()
     return table.groupby(keys, sort=False, as_index=False)["value"].mean()
 
@@ -567,9 +566,7 @@ def task_effects(runs: list[Run]) -> DataFrame:
             for env_id, column in by_step(run, "evals", "env_id").items():
                 score = column.to_numpy()
                 for task, start, end in visits_of(run):
-                    rows.append(
-                        (run.arm, run.flags["seed"], task, env_id, score[end] - score[start])
-                    )
+                    rows.append((run.arm, run.seed, task, env_id, score[end] - score[start]))
     keys = ["arm", "seed", "trained", "env_id"]
     table = DataFrame(rows, columns=[*keys, "change"])
     return table.groupby(keys, as_index=False)["change"].agg(whole_mean).dropna()
@@ -669,9 +666,8 @@ def compare_seeds(a: np.ndarray, b: np.ndarray, metric: str) -> Row:
 
 def compare_arms(a: DataFrame, b: DataFrame, primary: Sequence[str], margin: float) -> list[Row]:
     """Two arms' scores. A primary metric counts over all tasks where it can, else in each place."""
-    ours, theirs = (
-        dict(list(x.groupby(["env_id", "metric"], sort=False)["value"])) for x in (a, b)
-    )
+    ours = dict(list(a.groupby(["env_id", "metric"], sort=False)["value"]))
+    theirs = dict(list(b.groupby(["env_id", "metric"], sort=False)["value"]))
     shared = [key for key in ours if key in theirs]
     judged = [x for x in shared if x[1] in primary and (x[0] == "all" or ("all", x[1]) not in ours)]
     rows = []
@@ -807,7 +803,7 @@ def visit_stages(run: Run) -> DataFrame:
         for stage, part in enumerate(np.split(sums[3 * first : 3 * end], 3), start=1):
             rows.append((task, visit, stage, start, start + length * stage / 3, *part.sum(0)))
     columns = ["env_id", "visit", "stage", "start", "step", "total", "episodes", "length"]
-    table = DataFrame(rows, columns=columns).assign(arm=run.arm, seed=run.flags["seed"])
+    table = DataFrame(rows, columns=columns).assign(arm=run.arm, seed=run.seed)
     return table.assign(**{"return": table["total"] / table["episodes"]})
 
 
@@ -926,7 +922,7 @@ def training_curves(runs: list[Run]) -> DataFrame:
         elif "summaries.json" in run.slim:
             table = gather([run], "curve", "return", "episodes", "length")
             if table.empty:  # a seed that ends no episode must still hold the others back
-                table.loc[0] = [run.arm, run.flags["seed"], run.env_id, 1000, 0, 0, 0]
+                table.loc[0] = [run.arm, run.seed, run.env_id, 1000, 0, 0, 0]
             step = np.minimum(table["step"], run.steps[-1])
             bins.append(table.assign(step=step, start=step - 1 - (step - 1) % run.steps[1]))
     groups = pd.concat(bins).groupby(["arm", "env_id"])
@@ -959,7 +955,7 @@ CAPTIONS = {
     "diagonal is learning. Elsewhere, purple is forgetting and green is transfer.",
     "sweep": "The score against each flag that varies. A grey line joins arms that differ in that "
     "flag alone.",
-    "heldout": "Return in environments that were never trained: higher means better generalisation.",
+    "heldout": "Return in environments that were never trained: higher generalises better.",
     "iqm": "All environments together, each scaled so that the best run's score there is 1. Left: "
     "the mean of the middle half of the scores. Right: the share of scores above each level, "
     "where the curve that lies higher is better.",
@@ -1057,7 +1053,7 @@ def by_stage(ax: Axes, runs: list[Run], arm: str, table: DataFrame, is_open: boo
     rank = list(styles).index(arm) - (len(styles) - 1) / 2
     places = np.arange(3) + (rank + 0.4 * is_open) * 0.7 / len(styles)
     table = table.reindex(STAGES)[["mean", "sd"]].astype(float)
-    style = styles[arm] | {"markerfacecolor": "white" if is_open else None, "markersize": 3.5}
+    style: Row = styles[arm] | {"markerfacecolor": "white" if is_open else None, "markersize": 3.5}
     ax.errorbar(places, table["mean"], table["sd"], linestyle="", elinewidth=0.9, **style)
     ax.set(xticks=range(3), xticklabels=STAGES, xlabel="stage", xlim=(-0.5, 2.5))
 
@@ -1200,10 +1196,8 @@ def figure4(runs: list[Run]) -> Figure:
         ax.set_subplotspec(grid[-1, i])
         ax.set(xlabel="stage", ylabel="recovery")
     for (arm, measure), table in recoveries(runs).items():
-        complete = table.dropna()
-        by_stage(
-            lower[measure], runs, arm, DataFrame({"mean": complete.mean(), "sd": complete.std()})
-        )
+        moments = DataFrame({"mean": table.dropna().mean(), "sd": table.dropna().std()})
+        by_stage(lower[measure], runs, arm, moments)
     key = "Bands: 95% interval over seeds. Points: mean and SD over switches"
     return with_legend(figure, runs, gather(runs, "stages"), key)
 
@@ -1213,16 +1207,13 @@ def figures(runs: list[Run], primary: Sequence[str]) -> Iterator[Plot]:
     kind = runs[0].experiment
     if len(evals := gather(runs, "evals")):
         yield f"{kind}s", (domains_figure if kind == "domain" else tasks_figure)(runs, evals)
-    if len(effects := task_effects(runs)):
-        yield "effects", effects_figure(runs, effects)
+    switching = [run for run in runs if len(set(run.cycle)) > 1]
+    if len(effects := task_effects(switching)):
+        yield "effects", effects_figure(switching, effects)
     if len(swept := sweep_rows(runs, primary)):
         yield f"{kind}_sweep", sweep_figure(runs, swept)
 
-    held = [
-        gather([run], "heldout").assign(trained=run.env_id) for run in runs if "heldout" in run.logs
-    ]
-    if held:
-        rows = pd.concat(held).query("domain == 'original'")
+    if len(rows := gather(runs, "heldout", "domain").query("domain == 'original'")):
         rows["title"] = (rows["env_id"] + " after " + rows["trained"].map(place)).map(short)
         yield f"{kind}_heldout", panel_figure(runs, rows, "return", "held-out return")
     if len(headline := headline_scores(runs)):
@@ -1266,12 +1257,12 @@ LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
 TERMS = """An arm is the runs of one script with one set of flags. The return is an episode's total
 reward, and "late" means the last third of training. A look is the labels under which objects are
 shown. A visit is a stretch of training on one task, and a cycle visits each task once."""
-RULE = """The difference is the first arm's mean over seeds minus the second's. Its interval is wide
-enough that all of a pair's intervals hold together 95 times in 100. Two arms **differ** if it leaves
-out 0. They are **equivalent** if it lies within ±{margin:g} and each has 20 seeds or more. Otherwise
-the runs leave the question **undecided**."""
-SPREAD = """How much the seeds of an arm disagree. A p below 0.05 (Brown-Forsythe's) says that the two
-SDs differ; with fewer than ten seeds, most such differences go unseen."""
+RULE = """The difference is the first arm's mean over seeds minus the second's. Its interval is
+wide enough that all of a pair's intervals hold together 95 times in 100. Two arms **differ** if it
+leaves out 0. They are **equivalent** if it lies within ±{margin:g} and each has 20 seeds or more.
+Otherwise the runs leave the question **undecided**."""
+SPREAD = """How much the seeds of an arm disagree. A p below 0.05 (Brown-Forsythe's) says that the
+two SDs differ; with fewer than ten seeds, most such differences go unseen."""
 IQM = """The mean of the middle half of an arm's returns over environments and seeds, with a 95%
 bootstrap interval. Each environment is scaled so that the best run's score there is 1."""
 FILES = """`scores.csv` has every score of every seed. `comparisons.csv` also compares the measures
@@ -1288,11 +1279,18 @@ def number(value: float, sign: str = "") -> str:
     return format(value, f"{sign}z.3f" if is_plain else f"{sign}.3g")
 
 
+def within(value: float, low: float, high: float, sign: str = "") -> str:
+    interval = f" ({number(low, sign)} to {number(high, sign)})" if pd.notna(low) else ""
+    return number(value, sign) + interval
+
+
+def versus(row: Row, name: str) -> str:
+    return f"{number(row[name + '_a'])} vs {number(row[name + '_b'])}"
+
+
 def verdict_in_words(row: Row, margin: float) -> str:
     seeds = min(row["n_a"], row["n_b"])
-    is_small = (
-        row["metric"] in METRICS and -margin < row["verdict_low"] <= row["verdict_high"] < margin
-    )
+    is_small = row["metric"] in METRICS and max(-row["verdict_low"], row["verdict_high"]) < margin
     if row["verdict"] == "differs":
         words = "differs: higher" if row["difference"] > 0 else "differs: lower"
         return f"{words}, but by less than {margin:g}" if is_small else words
@@ -1310,21 +1308,12 @@ def verdict_tables(comparisons: DataFrame, margin: float) -> tuple[DataFrame, Da
     for row in comparisons[comparisons["primary"]].to_dict("records"):
         cells = {"Arms": f"{row['arm_a']} vs {row['arm_b']}", "Where": place(row["env_id"])}
         cells["Measure"] = METRICS.get(row["metric"], row["metric"])
-        both = {
-            x: f"{number(row[x + '_a'])} vs {number(row[x + '_b'])}"
-            for x in ("mean", "sd", "worst")
-        }
-        difference = number(row["difference"], "+")
-        if pd.notna(row["verdict_low"]):
-            difference += (
-                f" ({number(row['verdict_low'], '+')} to {number(row['verdict_high'], '+')})"
-            )
-        found = {"Seeds": f"{row['n_a']}, {row['n_b']}", "Scores": both["mean"]}
-        found |= {"Difference": difference, "Verdict": verdict_in_words(row, margin)}
-        verdicts.append(cells | found)
-        spreads.append(
-            cells | {"Worst seed": both["worst"], "SD": both["sd"], "p": number(row["spread_p"])}
-        )
+        found = {"Seeds": f"{row['n_a']}, {row['n_b']}", "Scores": versus(row, "mean")}
+        interval = (row["verdict_low"], row["verdict_high"])
+        found["Difference"] = within(row["difference"], *interval, sign="+")
+        verdicts.append(cells | found | {"Verdict": verdict_in_words(row, margin)})
+        spread = {"Worst seed": versus(row, "worst"), "SD": versus(row, "sd")}
+        spreads.append(cells | spread | {"p": number(row["spread_p"])})
     return DataFrame(verdicts), DataFrame(spreads)
 
 
@@ -1347,14 +1336,9 @@ def iqm_table(runs: list[Run]) -> DataFrame:
     for experiment, own in grouped(runs, lambda run: run.experiment).items():
         headline = headline_scores(own)
         for arm, table in normalised(headline, "value", headline).assign(x=0).groupby("arm"):
-            low, mean, high = map(
-                number, bootstrap(table, experiment == "task", 0.25, 20_000).loc[0]
-            )
-            row = {"Switch": experiment, "Arm": arm, "Environments": str(table["env_id"].nunique())}
-            rows.append(
-                row | {"Scaled return": mean if low == "-" else f"{mean} ({low} to {high})"}
-            )
-    return DataFrame(rows)
+            low, mean, high = bootstrap(table, experiment == "task", 0.25, 20_000).loc[0]
+            rows.append((experiment, arm, str(table["env_id"].nunique()), within(mean, low, high)))
+    return DataFrame(rows, columns=["Switch", "Arm", "Environments", "Scaled return"])
 
 
 def pair_notes(pairs: list[Pair], comparisons: DataFrame) -> Iterator[str]:
@@ -1374,23 +1358,21 @@ def pair_notes(pairs: list[Pair], comparisons: DataFrame) -> Iterator[str]:
 
 def run_notes(runs: list[Run]) -> Iterator[str]:
     """What was pooled, and what the runs lack."""
-    for (arm, _, seed), own in grouped(runs, lambda x: (x.name, x.env_id, x.flags["seed"])).items():
+    for (arm, _, seed), own in grouped(runs, lambda x: (x.name, x.env_id, x.seed)).items():
         if len(own) > 1:
             finals = [x.logs["evals"].groupby("step")["return"].mean().iloc[-1] for x in own]
             listed = ", ".join(f"{x.path} ({y:.3f})" for x, y in zip(own, finals, strict=True))
-            yield f"Runs of seed {seed} of {arm} differ, and count as their mean. They end at: {listed}."
+            yield f"Runs of seed {seed} of {arm} differ, and count as their mean: {listed}."
 
-    setups = DataFrame(
-        [{"precision": x.config.get("precision")} | x.config.get("versions", {}) for x in runs]
-    )
-    for name, values in setups.items():
+    setups = [{"precision": x.config.get("precision")} | x.config.get("versions", {}) for x in runs]
+    for name, values in DataFrame(setups, dtype=object).items():
         if len(counts := values.str.split("+").str[0].value_counts()) > 1:
             listed = ", ".join(f"{value} in {n}" for value, n in sorted(counts.items()))
             yield f"The runs differ in {name}, which can change their course: {listed}."
 
     gaps = defaultdict(list)
     for run in runs:
-        who = f"{run.arm}, seed {run.flags['seed']}"
+        who = f"{run.arm}, seed {run.seed}"
         if "evals" not in run.logs:
             gaps["No evaluations, so curves but no scores"].append(who)
         for metric in {metric for _, metric, value in scores_of(run) if pd.isna(value)}:
@@ -1459,9 +1441,8 @@ def make_report(
     scored = []
     for kind, own in grouped(runs, lambda run: run.experiment).items():
         note = "Mean ± SD over seeds. An agent that learns nothing also loses and forgets nothing."
-        scored += section(
-            f"{kind}_scores", f"Scores: {kind} switch", score_table(own, args.primary), note
-        )
+        table = score_table(own, args.primary)
+        scored += section(f"{kind}_scores", f"Scores: {kind} switch", table, note)
     notes = [*pair_notes(pairs, compared), *run_notes(runs)]
     notes += [f"Every run is scored as if it had ended at step {args.until}."] if args.until else []
     remarks = [*notes, *(f"Left out: {path}: {reason}" for path, reason in left_out)]
@@ -1522,7 +1503,7 @@ def load(*paths: str | Path, pool: Sequence[str] = (), until: int | None = None)
 
 def evaluations(*paths: str | Path, **options: Any) -> DataFrame:
     """Every row of every evals.csv, with its `arm` and `seed`. The options are those of `load`."""
-    return gather(load(*paths, **options), "evals")
+    return gather(load(*paths, **options), "evals").drop(columns="trained", errors="ignore")
 
 
 def scores(*paths: str | Path, **options: Any) -> DataFrame:

@@ -1,4 +1,4 @@
-# Checksum of the release: plain 574fb4e2
+# Checksum of the release: plain b422f217
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "torch-geometric>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
@@ -667,7 +667,7 @@ def prepare_world(args: Args, world: Any) -> None:
     require(isinstance(world, MiniGridEnv), f"{world.spec.id} is not built on MiniGrid")
     vars(roomgrid_level)["print"] = lambda *_: None  # BabyAI reports each layout that it rejects
     if isinstance(world, RoomGrid):
-        world.place_obj = partial(place_or_give_up, world)
+        vars(world)["place_obj"] = partial(place_or_give_up, world)
     if world.agent_view_size == 7:  # any other size was chosen on purpose
         world.agent_view_size = args.view_size
 
@@ -976,7 +976,8 @@ class Run:
     def opened(self) -> Iterator[None]:
         """Ends in the file `finished`, or in the command that goes on."""
         command = shlex.join([sys.executable, *sys.argv, "--resume", "--run-dir", str(self.dir)])
-        threading.excepthook = lambda x: isinstance(x.exc_value, OSError) or sys.excepthook(*x[:3])
+        hook = threading.__excepthook__
+        threading.excepthook = lambda x: isinstance(x.exc_value, OSError) or hook(x)
         pause = 0.2 if sys.stderr.isatty() else 60  # a log file gets one redraw a minute
         try:
             self.start()

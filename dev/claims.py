@@ -1,14 +1,13 @@
 """Judge the claims of suites.py from a report's scores and comparisons."""
 
-import math
 from typing import Any
 
 from pandas import DataFrame, Series
 from scipy import stats
 
-from suites import MARGIN, SUITES, Claim, design_of
+from analyze import ALPHA, verdict
+from sweep.suites import MARGIN, SUITES, Claim, design_of
 
-ALPHA = 0.05
 NAMES = {
     "ppo_cnn_domain": "CNN",
     "ppo_gnn_domain": "GNN",
@@ -18,7 +17,7 @@ NAMES = {
     "ppo_gnn_task_replay": "GNN with replay",
 }
 COLUMNS = """claim suite env_id metric arm against seeds planned value against_value estimate
-    ci_low ci_high verdict seeds_needed holds""".split()
+    ci_low ci_high verdict holds""".split()
 Row = dict[str, Any]
 
 
@@ -39,21 +38,16 @@ def rows_of(table: DataFrame, **cells: str) -> DataFrame:
 
 
 def against_a_level(values: Series, level: float) -> Row:
-    """Student's interval. The 90% one lies within the margin when both one-sided tests pass."""
+    """Student's 95% interval, under the rule that judges two arms."""
     gap = values.mean() - level
-    half_95, half_90 = stats.t.isf([ALPHA / 2, ALPHA], len(values) - 1) * values.sem()
-    verdict = "undecided"
-    if abs(gap) + half_90 < MARGIN:
-        verdict = "equivalent"
-    elif abs(gap) > half_95:
-        verdict = "differs"
+    reach = stats.t.isf(ALPHA / 2, len(values) - 1) * values.sem()
     return {
         "value": values.mean(),
         "against_value": level,
         "estimate": gap,
-        "ci_low": gap - half_95,
-        "ci_high": gap + half_95,
-        "verdict": verdict,
+        "ci_low": gap - reach,
+        "ci_high": gap + reach,
+        "verdict": verdict(gap - reach, gap + reach, len(values), MARGIN),
     }
 
 
@@ -62,18 +56,18 @@ def between_means(values: Series, comparison: Series) -> Row:
         "value": values.mean(),
         "against_value": values.mean() - comparison["difference"],
         "estimate": comparison["difference"],
-        **comparison[["ci_low", "ci_high", "verdict", "seeds_needed"]].to_dict(),
+        "ci_low": comparison["verdict_low"],
+        "ci_high": comparison["verdict_high"],
+        "verdict": comparison["verdict"],
     }
 
 
 def between_spreads(comparison: Series) -> Row:
-    """The estimate is the ratio of the SDs, which has no margin."""
+    """Brown-Forsythe's test. Two SDs have no margin, so they never tie."""
     return {
         "value": comparison["sd_a"],
         "against_value": comparison["sd_b"],
-        "estimate": comparison["sd_ratio"],
-        "ci_low": comparison["sd_ratio_low"],
-        "ci_high": comparison["sd_ratio_high"],
+        "estimate": comparison["sd_a"] - comparison["sd_b"],
         "verdict": "differs" if comparison["spread_p"] < ALPHA else "undecided",
     }
 
@@ -124,13 +118,11 @@ def table_row(claim: Claim, row: Row) -> list[str]:
         return [claim.text, "not run", measure, pair, "", progress]
 
     scores = "{arm} {value:.3f}, {against} {against_value:.3f}".format_map(row)
-    estimate = "{estimate:+.3f} ({ci_low:+.3f} to {ci_high:+.3f})".format_map(row)
-    if claim.spread:
-        estimate = "ratio {estimate:.2f} ({ci_low:.2f} to {ci_high:.2f})".format_map(row)
-    verdict = f"{row['verdict']}, {row['seeds']} seeds"
-    if math.isfinite(row.get("seeds_needed", math.nan)):
-        verdict += f"; needs {row['seeds_needed']:.0f}"
-    return [claim.text, f"**{row['holds']}**", measure, scores, estimate, verdict]
+    estimate = f"{row['estimate']:+.3f}"
+    if not claim.spread:
+        estimate += " ({ci_low:+.3f} to {ci_high:+.3f})".format_map(row)
+    outcome = f"{row['verdict']}, {row['seeds']} seeds"
+    return [claim.text, f"**{row['holds']}**", measure, scores, estimate, outcome]
 
 
 def markdown(judged: dict[Claim, Row]) -> str:

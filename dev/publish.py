@@ -1,6 +1,6 @@
 """Make the published CSV files, figures and tables of claims from each suite's runs.zip.
 
-python tools/publish.py
+python dev/publish.py
 """
 
 import contextlib
@@ -16,12 +16,11 @@ import pandas as pd
 import tyro
 from pandas import DataFrame
 
-import claims
-from suites import CLAIMS, MARGIN, Claim, design_of, primary_metrics
-
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path += [str(ROOT), str(ROOT / "tools")]
 import analyze  # noqa: E402
+import claims  # noqa: E402
+from sweep.suites import CLAIMS, MARGIN, Claim, design_of, primary_metrics  # noqa: E402
 
 TABLES = ("scores.csv", "comparisons.csv", "paper_tests.csv", "episode_counts.csv")
 FIGURES = {
@@ -43,7 +42,8 @@ class Args:
 
 def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
     """Refuses a zip from which the claims would silently miss runs."""
-    runs, left_out = analyze.load_runs([pack])
+    runs, left_out = analyze.read_runs([pack])
+    analyze.name_arms(runs, ())
     if left_out:
         path, reason = left_out[0]
         raise ValueError(f"{path}: {reason}")
@@ -58,7 +58,7 @@ def episode_counts(runs: list[analyze.Run]) -> DataFrame:
     """The paper's degrees of freedom imply these, so they hint at its unstated settings."""
     rows = []
     for run in runs:
-        episodes = int(run.summaries["curve"]["episodes"].sum())
+        episodes = int(run.logs["curve"]["episodes"].sum())
         rows.append((claims.name_of(run.arm), run.seed, run.env_id, episodes))
     return DataFrame(rows, columns=["arm", "seed", "env_id", "episodes"])
 
@@ -66,7 +66,7 @@ def episode_counts(runs: list[analyze.Run]) -> DataFrame:
 def write_report(suite: str, pack: Path, out: Path) -> None:
     """A suite that is half done may lack a baseline or a primary metric."""
     runs = load_suite(suite, pack)
-    arms = analyze.arms_of(runs)
+    arms = sorted({run.arm for run in runs})
     metrics = set(analyze.score_runs(runs)["metric"])
     args = analyze.Args(
         paths=[pack],
@@ -78,7 +78,7 @@ def write_report(suite: str, pack: Path, out: Path) -> None:
     )
     with contextlib.redirect_stdout(io.StringIO()):
         analyze.analyze(args)
-    analyze.write_csv(episode_counts(runs), out / "episode_counts.csv")
+    (out / "episode_counts.csv").write_bytes(analyze.csv_file(episode_counts(runs)))
 
 
 def judge_suite(suite: str, report: Path) -> dict[Claim, claims.Row]:
@@ -113,7 +113,7 @@ def publish(results: Path, scratch: Path) -> None:
             if (scratch / suite / name).exists():
                 shutil.copy(scratch / suite / name, results / suite)
     rows = DataFrame([judged[claim] for claim in CLAIMS], columns=claims.COLUMNS)
-    analyze.write_csv(rows, results / "claims.csv")
+    (results / "claims.csv").write_bytes(analyze.csv_file(rows))
     page.write_text(with_tables(text, judged), encoding="utf-8")
     print(f"{(rows['verdict'] != 'not run').sum()} of {len(rows)} rows have a verdict in {page}")
 

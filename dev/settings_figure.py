@@ -1,6 +1,6 @@
 """Draw what each earlier PPO setting does to the task switch when it alone is put back.
 
-python tools/settings_figure.py runs/settings --out docs/results/settings
+python dev/settings_figure.py runs/settings --out docs/results/settings
 """
 
 import json

@@ -1,7 +1,7 @@
 """Time our scripts beside Stable-Baselines3, with the same networks and settings.
 
-    python tools/speed.py                             whole runs, which take hours
-    python tools/speed.py --steps 5000 --envs empty   a quick look
+    python dev/speed.py                             whole runs, which take hours
+    python dev/speed.py --steps 5000 --envs empty   a quick look
 
 Each has one thread and no evaluation. They take turns within each repeat, so that a change in the
 machine's load meets them all.
@@ -26,10 +26,11 @@ import torch
 import tyro
 from torch.utils.flop_counter import FlopCounterMode
 
-from sb3_baseline import make_model
-from suites import ENVS
+ROOT = Path(__file__).resolve().parent.parent
+sys.path += [str(ROOT), str(ROOT / "tools")]
+from sb3_baseline import make_model  # noqa: E402
+from sweep.suites import ENVS  # noqa: E402
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 COLUMNS = [
     "encoder",
     "task",
@@ -91,11 +92,11 @@ def time_ours(script: Any, flags: str) -> Spent:
     """A whole run, with its logs and checkpoints."""
     spent: Any = Counter()
 
-    def timed(function: Callable) -> Callable:
+    def timed(name: str, function: Callable) -> Callable:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             start = clock()
             result = function(*args, **kwargs)
-            spent[function.__name__] += clock() - start
+            spent[name] += clock() - start
             return result
 
         return wrapper
@@ -105,13 +106,19 @@ def time_ours(script: Any, flags: str) -> Spent:
             spent["views"] += len(views)
         return plain(agent, views)
 
-    names = ("main", "collect_rollout", "consult", "update")
-    parts = {name: timed(getattr(script, name)) for name in names}
+    def call(agent: Any, views: Any) -> Any:
+        plain = torch.nn.Module.__call__
+        return (plain if agent.training else timed("acting", plain))(agent, views)
+
+    names = ("main", "collect_rollout", "update")
+    parts = {name: timed(name, getattr(script, name)) for name in names}
+    command = ["speed", *flags.split(), "--shortcuts", "--eval-episodes", "0", "--run-dir"]
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.multiple(script, **parts),  # type: ignore[call-overload]
         patch.object(script.Agent, "forward", forward),
-        patch("sys.argv", ["speed", *flags.split(), "--eval-episodes", "0", "--run-dir", folder]),
+        patch.object(script.Agent, "__call__", call),
+        patch("sys.argv", [*command, folder]),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
@@ -134,8 +141,8 @@ def median_and_range(values: list[float], digits: int) -> str:
 def figures(steps: int, ours: list[Spent], theirs: list[float], view_seconds: float) -> list[str]:
     """A row of the table. `view_seconds` is one view's cost to an update at the matmul rate."""
     total = {name: sum(run[name] for run in ours) for name in ours[0]}
-    environment = total["collect_rollout"] - total["consult"]
-    parts = (environment, total["consult"], total["update"])
+    environment = total["collect_rollout"] - total["acting"]
+    parts = (environment, total["acting"], total["update"])
     ratios = [seconds / run["main"] for run, seconds in zip(ours, theirs, strict=True)]
     return [
         median_and_range([steps / run["main"] for run in ours], 0),

@@ -5,28 +5,41 @@ import pytest
 import torch
 
 import harness
+import recipe
 
 torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session", params=harness.NAMES)
+@pytest.fixture(scope="session", params=harness.TWO)
 def script(request):
     return importlib.import_module(request.param)
 
 
-@pytest.fixture(params=[name for name in harness.NAMES if "domain" in name])
-def domain_script(request):
-    return importlib.import_module(request.param)
+@pytest.fixture
+def domain_script():
+    return importlib.import_module("ppo_gnn_domain")
 
 
-@pytest.fixture(params=[name for name in harness.NAMES if "task" in name])
-def task_script(request):
-    return importlib.import_module(request.param)
+@pytest.fixture
+def task_script():
+    return importlib.import_module("ppo_cnn_task")
 
 
-@pytest.fixture(params=[name for name in harness.NAMES if "gnn" in name])
-def gnn_script(request):
-    return importlib.import_module(request.param)
+@pytest.fixture
+def gnn_script():
+    return importlib.import_module("ppo_gnn_domain")
+
+
+@pytest.fixture
+def make(tmp_path):
+    """From recipes and a script's name to the variant, as a module."""
+
+    def variant(names, base):
+        path = tmp_path / f"{base}_{names.replace('+', '_')}.py"
+        path.write_text(recipe.apply(names, harness.ROOT / f"{base}.py"))
+        return harness.load(path)
+
+    return variant
 
 
 @pytest.fixture(scope="session")

@@ -47,23 +47,6 @@ def hang(*_, **__):
     time.sleep(300)
 
 
-def _half_a_checkpoint(call, module):
-    calls = itertools.count(1)
-    write = module.write_atomically
-
-    def replacement(path, data):
-        if path.name == "checkpoint.pt" and next(calls) == call:
-            path.with_name(".partial").write_bytes(data[: len(data) // 2])
-            kill()
-        write(path, data)
-
-    module.write_atomically = replacement
-
-
-def half_a_checkpoint(call):
-    return partial(_half_a_checkpoint, call)
-
-
 def suspend(function, *args):
     """Wait, as a suspended process does, until the test removes the file `suspended`."""
     Path("suspended").touch()
@@ -74,14 +57,6 @@ def suspend(function, *args):
 
 def limit_files(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
-
-def room_for_three_bytes(append_rows, path, *args):
-    limit_files(path.stat().st_size + 3)
-    try:
-        return append_rows(path, *args)
-    finally:
-        limit_files(resource.RLIM_INFINITY)
 
 
 def disk_fills(size, function, *args):
@@ -113,13 +88,6 @@ def two_threads(module):
     torch.set_num_threads(2)
 
 
-def half_a_row(log, run, name, rows, scalars):
-    log(run, name, rows, scalars)
-    path = run.dir / f"{name}.csv"
-    os.truncate(path, path.stat().st_size - 3)
-    kill()
-
-
 def nan_loss(ppo_loss, *args):
     loss, stats = ppo_loss(*args)
     return loss * torch.nan, stats
@@ -127,3 +95,16 @@ def nan_loss(ppo_loss, *args):
 
 def without_wandb(module):
     sys.modules["wandb"] = None
+
+
+def half_a_write(write, path, mode, data):
+    write(path, mode, data[: len(data) // 2])
+    kill()
+
+
+def room_for_three_bytes(append, run, name, rows):
+    limit_files((run.dir / f"{name}.csv").stat().st_size + 3)
+    try:
+        return append(run, name, rows)
+    finally:
+        limit_files(resource.RLIM_INFINITY)

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import tempfile
+import types
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +20,11 @@ ROOT = Path(__file__).resolve().parent.parent
 NAMES = ["ppo_cnn_domain", "ppo_gnn_domain", "ppo_cnn_task", "ppo_gnn_task"]
 SMALL_TASKS = ["MiniGrid-GoToDoor-5x5-v0", "MiniGrid-Empty-5x5-v0", "MiniGrid-GoToObject-6x6-N2-v0"]
 
-# For slow tests of shared code: these two hold every block, and test_sync.py vouches for the rest.
-on_two_scripts = pytest.mark.parametrize(
-    "script", ["ppo_gnn_domain", "ppo_cnn_task"], indirect=True
-)
+# These two hold every block of code, and dev/test_sync.py vouches for the rest.
+TWO = ["ppo_gnn_domain", "ppo_cnn_task"]
+on_all_four = pytest.mark.parametrize("script", NAMES, indirect=True)
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format1"
+GUARD = 'if __name__ == "__main__":\n    main()\n'
 
 # Each process is forked from one that has imported the libraries, which saves seconds a run.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -65,7 +67,14 @@ def child(path, flags, prepare, cwd, output):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [str(path), *flags]
     sys.path.insert(0, str(Path(path).parent))  # as Python does for a script
-    module = load(path)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = str(path)
+    for name, other in list(sys.modules.items()):  # or a run would keep the tests as its modules
+        file = Path(vars(other).get("__file__") or "/site-packages")
+        if other is not module and file.is_relative_to(ROOT) and "site-packages" not in file.parts:
+            del sys.modules[name]
+    source = Path(path).read_text("utf-8-sig").replace(GUARD, "")
+    exec(compile(source, str(path), "exec"), vars(module))
     if prepare:
         prepare(module)
     module.main()
@@ -121,6 +130,12 @@ def assert_refused(result, *words):
     assert "Traceback" not in result.err
     for word in words:
         assert word in result.err
+
+
+def warnings_of(result):
+    """All but the one that every tiny run gets."""
+    lines = [line for line in result.err.splitlines() if "warning" in line]
+    return [line for line in lines if "shorter than the time limit" not in line]
 
 
 def table(run_dir, name):

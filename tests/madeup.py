@@ -114,9 +114,20 @@ def drawn(root, *flags):
     """The report's figures by name, built but not saved."""
     figures = {}
 
-    def keep(figure, path, **_):
-        figures[path.stem] = figure
+    def keep(runs, primary):
+        with analyze.plt.rc_context(analyze.PRINT_STYLE):
+            for own in analyze.grouped(runs, lambda run: run.experiment).values():
+                figures.update(analyze.figures(own, primary))
+        analyze.plt.close("all")
+        return {}
 
-    with mock.patch.object(analyze.Figure, "savefig", keep):
+    with mock.patch.object(analyze, "draw", keep):
         report(root, *flags, figures=True)
     return figures
+
+
+def load_runs(*paths):
+    """The runs in their arms, and those that were left out."""
+    runs, left_out = analyze.read_runs(paths)
+    analyze.name_arms(runs, ())
+    return analyze.without_repeats(runs, left_out), left_out

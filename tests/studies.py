@@ -5,18 +5,25 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import launch
 import reproduce
-from harness import ROOT
+from harness import FORMAT_1, ROOT
+from sweep import launch
 
-STAND_IN = """
-import hashlib, json, os, pathlib, sys, time
+STAND_IN = (
+    f"""
+REAL = {str(FORMAT_1)!r}"""
+    + """
+import hashlib, json, os, pathlib, shutil, sys, time
 folder, seed = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--run-dir", "--seed"))
 os.makedirs(folder, exist_ok=True)
 with open(f"{folder}/starts", "a") as file:
     print(os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), *sys.argv[1:], file=file)
 sha256 = hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()
-pathlib.Path(folder, "config.json").write_text(json.dumps({"script_sha256": sha256}))
+config = json.loads(pathlib.Path(REAL, "config.json").read_text()) | {"script_sha256": sha256}
+config["args"]["seed"] = int(seed)
+pathlib.Path(folder, "config.json").write_text(json.dumps(config))
+pathlib.Path(folder, "checkpoint.pt").touch()
+shutil.copy(f"{REAL}/evals.csv", folder)
 if "--hang" in sys.argv:
     time.sleep(300)
 if pathlib.Path(f"fail-{seed}").exists():
@@ -24,17 +31,11 @@ if pathlib.Path(f"fail-{seed}").exists():
     sys.exit("it went wrong")
 pathlib.Path(folder, "finished").touch()
 """
+)
 
 ANALYSIS = """
-import pathlib, sys, zipfile
-paths = [pathlib.Path(word) for word in sys.argv[1 : sys.argv.index("--out")]]
-if "--pack" not in sys.argv:
-    pathlib.Path("analysed").write_text("\\n".join(map(str, paths)))
-    sys.exit()
-with zipfile.ZipFile(sys.argv[sys.argv.index("--pack") + 1], "w") as archive:
-    for path in paths:
-        for name in "config.json", "finished":
-            archive.write(path / name, f"{path.name}/{name}")
+import pathlib, sys
+pathlib.Path("analysed").write_text("\\n".join(sys.argv[1 : sys.argv.index("--out")]))
 """
 
 
@@ -43,6 +44,7 @@ def launcher(folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(reproduce, "signal", mock.Mock())
     monkeypatch.setattr(launch, "visible_gpus", list)
+    monkeypatch.setattr(reproduce, "default_workers", lambda _: 2)
     Path("mine.py").write_text(STAND_IN)
     Path("analyze.py").write_text(ANALYSIS)
 

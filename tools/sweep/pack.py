@@ -74,7 +74,7 @@ def merge(new: Path, pack: Path) -> None:
 
 
 def add_finished(pack: Path, jobs: list[Job]) -> None:
-    """A run that analyze.py refuses stays in its folder, and stops no other."""
+    """A run that cannot be added stays in its folder, and stops no other."""
     import analyze
 
     names = held(pack)
@@ -86,8 +86,10 @@ def add_finished(pack: Path, jobs: list[Job]) -> None:
         return
 
     pack = pack.resolve()
-    pack.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(pack.with_name(f".{pack.name}.lock"))  # sweeps may share the zip
-    with lock, tempfile.TemporaryDirectory(prefix=".packing-", dir=pack.parent) as scratch:
-        analyze.pack(runs, Path(scratch, "new.zip"))
-        merge(Path(scratch, "new.zip"), pack)
+    try:
+        with lock, tempfile.TemporaryDirectory(prefix=".packing-", dir=pack.parent) as scratch:
+            analyze.pack(runs, Path(scratch, "new.zip"))
+            merge(Path(scratch, "new.zip"), pack)
+    except OSError as error:
+        print(f"warning: could not add to {pack}: {error}", flush=True)

@@ -1,0 +1,68 @@
+"""Time encoders from the recipes beside the paper's GNN.
+
+    python dev/recipe_speed.py
+
+Each has one thread and no evaluation. They take turns within each repeat.
+"""
+
+import importlib
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import tyro
+
+from speed import ROOT, median_and_range, print_row, time_ours
+
+# isort: split
+import recipe  # speed.py has put tools/ on the path
+
+CONTESTANTS = {
+    "the paper's GNN": ("ppo_gnn_domain", ""),
+    "objects": ("ppo_gnn_domain", "objects"),
+    "objects+text": ("ppo_gnn_domain", "objects+text"),
+    "small_cnn": ("ppo_cnn_domain", "small_cnn"),
+}
+
+
+@dataclass
+class Args:
+    env_id: str = "MiniGrid-GoToObject-8x8-N2-v0"
+    steps: int = 10_000
+    repeats: int = 3
+
+
+def main() -> None:
+    args = tyro.cli(Args, description=__doc__)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    flags = f"--env-id {args.env_id} --switch-prob 0 --no-cuda --precision fp32 --total-timesteps"
+
+    with tempfile.TemporaryDirectory() as folder:
+        sys.path.insert(0, folder)
+        for number, (base, names) in enumerate(CONTESTANTS.values()):
+            path = ROOT / f"{base}.py"
+            text = recipe.apply(names, path) if names else recipe.read(path)
+            Path(folder, f"contestant_{number}.py").write_text(text, encoding="utf-8")
+        scripts = [importlib.import_module(f"contestant_{i}") for i in range(len(CONTESTANTS))]
+        for script in scripts:
+            time_ours(script, f"{flags} 1000")  # or late imports would slow the first alone
+        seconds = [
+            [time_ours(script, f"{flags} {args.steps} --seed {seed}")["main"] for script in scripts]
+            for seed in range(1, args.repeats + 1)
+        ]
+
+    print_row(["Encoder", "Steps a second", "Cost of a step, against the paper's GNN"])
+    print_row(["---"] * 3)
+    for i, name in enumerate(CONTESTANTS):
+        speeds = median_and_range([args.steps / repeat[i] for repeat in seconds], 0)
+        print_row(
+            [name, speeds, median_and_range([repeat[i] / repeat[0] for repeat in seconds], 2)]
+        )
+
+
+if __name__ == "__main__":
+    main()

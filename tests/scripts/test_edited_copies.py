@@ -1,0 +1,200 @@
+"""An edited copy of a script is never wrong in silence."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+
+from faults import at, kill
+from harness import (
+    ROOT,
+    assert_refused,
+    assert_same_run,
+    config,
+    contents,
+    edited,
+    load,
+    on_all_four,
+    resume,
+    run,
+    scalars,
+    table,
+    tiny,
+    train,
+    warnings_of,
+    weights,
+)
+from samples import random_views
+
+BUILD = "        self.flatten = args.readout"
+OUTPUT = "        return self.readout(pooled).relu()  # (batch, 128)\n"
+SWITCH = "    # EDIT: an action at a switch"
+KEEP = "    # EDIT: what must be kept"
+LOSS = "    # EDIT: an extra loss"
+FORWARD = "    logits, values = agent(batch.views)\n"
+OPTIMIZER = "torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)\n"
+EMPTY = ["--env-id", "MiniGrid-Empty-5x5-v0", "--precision", "fp32"]  # many views repeat
+
+
+def before(place, code):
+    return place, f"{code}\n{place}"
+
+
+def on_features(code):
+    return OUTPUT, f"        x = self.readout(pooled).relu()\n        return {code}\n"
+
+
+HOOKED = """    seen = []
+    with agent.encoder.register_forward_hook(lambda _, __, x: seen.append(x)):
+        logits, values = agent(batch.views)
+"""
+FORWARD_EDITS = {
+    "a loss on hooked features": [
+        (FORWARD, HOOKED),
+        before(LOSS, "    loss = loss + seen[0].var(0).mean()"),
+    ],
+    "dropout that is ramped up from 0": [
+        before(BUILD, "        self.drop = nn.Dropout(0)"),
+        on_features("self.drop(x)"),
+        before("        steps = min(", "        agent.encoder.drop.p = run.step / 400"),
+    ],
+    "normalising over the batch": [on_features("x - x.mean(0)")],
+}
+ANCHOR = "agent.anchor = agent.actor[0].weight.detach().clone()"
+PULL = "loss = loss + (agent.actor[0].weight - getattr(agent, 'anchor', 0)).square().sum()"
+STATEFUL_EDITS = {
+    "a frozen encoder": [before(SWITCH, "    if phase == 1: agent.encoder.requires_grad_(False)")],
+    "an anchor in an attribute": [before(KEEP, f"    {ANCHOR}"), before(LOSS, f"    {PULL}")],
+}
+
+
+@pytest.mark.parametrize("edit", FORWARD_EDITS)
+def test_an_edited_copy_trains_as_it_does_without_shortcuts(tmp_path, edit):
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", *FORWARD_EDITS[edit])
+    result = train(mine, tmp_path / "default", *EMPTY)
+    train(mine, tmp_path / "plain", *EMPTY, "--no-shortcuts")
+    assert_same_run(tmp_path / "default", tmp_path / "plain")
+    assert result.out.count("reuses no outputs") == 1
+    assert ("another policy" in result.err) == (edit != "a loss on hooked features")
+
+
+def test_an_edited_copy_that_asks_for_the_shortcuts_gets_them(script, finished_run, tmp_path):
+    mine = edited(script.__name__, tmp_path / f"{script.__name__}.py", before(LOSS, "    # mine"))
+    assert "reuses no" not in train(mine, tmp_path / "run", "--shortcuts").out
+    assert_same_run(tmp_path / "run", finished_run)
+
+
+@pytest.mark.parametrize("edit", STATEFUL_EDITS)
+def test_an_edit_whose_state_a_checkpoint_may_lack_is_not_resumed(tmp_path, edit):
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", *STATEFUL_EDITS[edit])
+    folder = tmp_path / "run"
+    assert resume(mine, folder, *tiny(mine), prepare=at("update", 6, kill)).code < 0
+    kept = contents(folder)
+    assert_refused(resume(mine, folder), "A checkpoint holds", "--resume-edited")
+    assert contents(folder) == kept
+
+    assert resume(mine, folder, "--resume-edited").code == 0
+    assert_refused(resume(mine, folder, "--total-timesteps", 256), "--resume-edited")  # each time
+
+
+def test_other_code_goes_on_only_when_told_and_is_kept_beside_the_first(script, copy, tmp_path):
+    mine = edited(script.__name__, tmp_path / "mine.py", before(LOSS, "    # mine"))
+    assert_refused(resume(mine, copy, "--total-timesteps", 256), "--resume-edited")
+    result = resume(mine, copy, "--total-timesteps", 256, "--resume-edited")
+    assert "differs from the one that began" in result.err and "reuses no" in result.out
+    kept = {path.read_text() for path in copy.glob("*.py")}
+    assert kept == {mine.read_text(), (ROOT / f"{script.__name__}.py").read_text()}
+    assert_refused(resume(script, copy, "--total-timesteps", 320), "did not begin the run")
+
+
+@on_all_four
+def test_a_windows_checkout_is_as_released(script, finished_run, tmp_path):
+    path = tmp_path / f"{script.__name__}.py"
+    path.write_text((ROOT / path.name).read_text(), "utf-8-sig", newline="\r\n")
+    result = train(path, tmp_path / "run", "--total-timesteps", 64)
+    assert "reuses no" not in result.out and not warnings_of(result)
+    assert resume(path, tmp_path / "run", "--total-timesteps", 192).code == 0
+    assert_same_run(tmp_path / "run", finished_run)
+    assert config(tmp_path / "run")["script_sha256"] == config(finished_run)["script_sha256"]
+
+
+def test_a_program_that_imports_a_script_may_have_patched_it(script, copy, monkeypatch, capsys):
+    flags = ["--resume", "--run-dir", str(copy), "--total-timesteps", "256"]
+    monkeypatch.setattr(sys, "argv", ["program", *flags])
+    with pytest.raises(SystemExit, match="--resume-edited"):
+        script.main()
+    assert "reuses no outputs" in capsys.readouterr().out
+
+
+def test_another_network_with_the_same_shapes_is_not_loaded(domain_script, tmp_path):
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", ("nodes.mean(1)", "nodes.amax(1)"))
+    train(mine, tmp_path / "mine", "--readout", "mean")
+    train(domain_script, tmp_path / "ours", "--readout", "mean")
+    for loader, folder in (domain_script, "mine"), (load(mine), "ours"):
+        with pytest.raises(SystemExit, match="other code trained"):
+            loader.load_agent(tmp_path / folder)
+    assert load(mine).load_agent(tmp_path / "mine").args.readout == "mean"
+    assert domain_script.load_agent(tmp_path / "mine", check=False).args.num_steps == 16
+
+
+def test_a_bug_in_an_edit_shows_its_traceback(tmp_path):
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", before(LOSS, "    open('no such file')"))
+    result = run(mine, *tiny(mine))
+    assert result.code == 1 and "in ppo_loss" in result.err and "FileNotFoundError" in result.err
+
+
+@pytest.mark.parametrize(
+    ("size", "made"),
+    [
+        (9, "gym.make(env_id, agent_view_size=9)"),
+        (5, "import_module('minigrid.wrappers').ViewSizeWrapper(gym.make(env_id), 5)"),
+    ],
+)
+def test_another_view_in_make_env_is_followed_or_named(tmp_path, size, made):
+    change = ("gym.make(env_id, disable_env_checker=True)", made)
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", change)
+    assert_refused(run(mine, *tiny(mine)), f"--view-size {size}")
+    train(mine, tmp_path / "run", "--view-size", size)
+
+    module = load(mine)
+    fast, plain = (random_views(module, view_size=size, shortcuts=on) for on in (True, False))
+    assert fast.equal(plain) and fast.shape[1:] == (size, size, 3)
+
+
+@pytest.mark.parametrize(("flags", "share"), [([], 1), (["--anneal-lr"], 1 / 6)])
+def test_each_parameter_group_keeps_its_own_rate(tmp_path, flags, share):
+    groups = (
+        "[dict(params=agent.actor.parameters(), lr=0.6), dict(params=agent.critic.parameters())]"
+    )
+    change = (OPTIMIZER, f"torch.optim.Adam({groups}, 0.06)\n")
+    train(edited("ppo_gnn_domain", tmp_path / "mine.py", change), tmp_path / "run", *flags)
+    saved = torch.load(tmp_path / "run" / "checkpoint.pt")["optimizer"]["param_groups"]
+    assert [group["lr"] for group in saved] == pytest.approx([0.6 * share, 0.06 * share])
+
+
+def test_the_marked_places_take_a_bonus_and_a_loss(tmp_path):
+    bonus = ("rewards[t, i] = reward\n", "rewards[t, i] = reward + 100\n")
+    loss = before(LOSS, "    stats['mine'] = (values > 0).sum()")
+    train(edited("ppo_gnn_domain", tmp_path / "mine.py", bonus, loss), tmp_path / "run")
+    shown = scalars(tmp_path / "run")
+    assert len(shown["losses/mine"]) == 6 and shown["losses/value_loss"][0][1] > 1000
+    assert table(tmp_path / "run", "episodes")["return"].max() <= 1
+    assert weights(tmp_path / "run")["critic.4.bias"] > 0
+
+
+def test_a_shaped_reward_reaches_no_evaluation(tmp_path):
+    shaping = "    env = gym.wrappers.TransformReward(env, lambda r: r + 0.01)"
+    edited("ppo_gnn_domain", tmp_path / "mine.py", before("    # EDIT: one that shapes", shaping))
+    shutil.copy(ROOT / "ppo_gnn_domain.py", tmp_path / "ours.py")
+    for name in "mine", "ours":
+        train(tmp_path / f"{name}.py", tmp_path / name, *EMPTY, "--eval-episodes", 8)
+    mine, ours = (table(tmp_path / name, "evals").query("step == 0") for name in ("mine", "ours"))
+    assert mine.equals(ours) and 0 < mine["success"].mean() < 1
+
+
+def test_a_wrapper_that_ends_episodes_too_late_is_named(tmp_path):
+    plain = "make_env(args, task_of(args, phase))"
+    change = (plain, f"gym.wrappers.TimeLimit({plain}, 1)")
+    mine = edited("ppo_cnn_task", tmp_path / "my_task.py", change)
+    assert_refused(run(mine, *tiny(mine)), "must go inside make_env")

@@ -1,0 +1,155 @@
+"""Whatever happens to a run, nothing is lost, and nothing changes without a word."""
+
+import errno
+import os
+import shlex
+import shutil
+import time
+from functools import partial
+
+import pytest
+
+import faults
+from faults import at, kill
+from harness import (
+    Process,
+    assert_refused,
+    assert_same_run,
+    config,
+    contents,
+    edited,
+    resume,
+    run,
+    table,
+    tiny,
+    train,
+    warnings_of,
+)
+from madeup import report
+
+
+@pytest.mark.parametrize("moment", [("update", 3), ("Run.save", 4)])
+@pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(f"{path}.old")])
+def test_a_run_whose_folder_was_replaced_leaves_the_new_one_alone(script, tmp_path, moment, remove):
+    folder = tmp_path / "x"
+    fault = at(*moment, faults.suspend)
+    first = Process(script, *tiny(script), "--run-dir", folder, prepare=fault, cwd=tmp_path)
+    while first.process.is_alive() and not (tmp_path / "suspended").exists():
+        time.sleep(0.02)
+    remove(folder)
+    train(script, folder, "--seed", 2)
+
+    before = contents(folder)
+    (tmp_path / "suspended").unlink()
+    assert_refused(first.result(), "was moved, deleted or replaced")
+    assert contents(folder) == before
+
+
+FAULTS = {
+    "a short write to a log": at("Run.append", 12, faults.room_for_three_bytes),
+    "a full disk in a checkpoint": at("Run.save", 3, partial(faults.disk_fills, 100_000)),
+    "a full disk in TensorBoard": at("update", 4, partial(faults.disk_fills, 2000)),
+    "Ctrl-C as a checkpoint is made": at("torch.save", 3, faults.ctrl_c),
+    "Ctrl-C as it is written": at("os.fsync", 3, faults.ctrl_c),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_failed_write_gives_the_command_that_resumes(script, finished_run, tmp_path, fault):
+    result = run(script, *tiny(script), "--run-dir", tmp_path, prepare=FAULTS[fault])
+    assert_refused(result, "to go on: ")
+    assert not (tmp_path / "finished").exists()
+    _, *command = shlex.split(result.err.split("to go on: ")[1])
+    assert run(*command).code == 0
+    assert_same_run(tmp_path, finished_run)
+
+
+@pytest.mark.parametrize("had_bf16", [True, False])
+def test_a_run_keeps_its_precision_on_another_cpu(script, tmp_path, had_bf16):
+    precision = "bf16" if had_bf16 else "fp32"
+    train(script, tmp_path / "whole", "--precision", precision)
+    flags = [*tiny(script), "--total-timesteps", 64]
+    assert resume(script, tmp_path / "moved", *flags, prepare=faults.cpu(had_bf16)).code == 0
+
+    other_cpu = faults.cpu(not had_bf16)
+    result = resume(script, tmp_path / "moved", "--total-timesteps", 192, prepare=other_cpu)
+    assert f"cpu, {precision}" in result.out
+    assert config(tmp_path / "moved")["precision"] == precision
+    assert_same_run(tmp_path / "moved", tmp_path / "whole")
+
+
+def test_another_thread_count_is_said_and_recorded(script, copy):
+    result = resume(script, copy, "--total-timesteps", 256, prepare=faults.two_threads)
+    assert "'threads': 2" in result.err
+    assert "'threads': 1" in resume(script, copy, "--total-timesteps", 320).err
+    assert not warnings_of(resume(script, copy, "--total-timesteps", 384))
+    changes = [(change["step"], change["threads"]) for change in config(copy)["changes"]]
+    assert config(copy)["threads"] == 1 and changes == [(192, 2), (256, 1)]
+
+
+def test_a_finished_run_shows_its_own_returns_under_an_edited_script(script, copy, tmp_path):
+    cheat = ('totals_of(episode)["r"] for episode in episodes], dtype', "7], dtype")
+    mine = edited(script.__name__, tmp_path / "mine.py", cheat)
+    before = contents(copy)
+    assert resume(mine, copy).out.endswith(resume(script, copy).out)
+    assert contents(copy) == before
+
+
+def test_resuming_nothing_says_that_the_run_starts_at_0(script, copy, tmp_path):
+    assert "from step 0" in train(script, tmp_path / "typo", "--resume").out
+    assert "from step 192" in resume(script, copy, "--total-timesteps", 256).out
+
+
+@pytest.mark.parametrize("updates", [1, 2])
+def test_an_extension_can_be_taken_back(script, finished_run, copy, tmp_path, updates):
+    assert resume(script, copy, "--total-timesteps", 1920, prepare=at("update", updates, kill)).code
+    assert_refused(resume(script, copy, "--total-timesteps", 128), "128 steps", "192")
+    assert resume(script, copy, "--total-timesteps", 192).code == 0
+    assert_same_run(copy, finished_run)
+    assert (copy / "finished").exists() and not report(tmp_path).scores.empty
+
+
+def test_a_log_saved_with_other_line_ends_goes_on(script, finished_run, tmp_path):
+    train(script, tmp_path, "--total-timesteps", 128)
+    for path in tmp_path.glob("*.csv"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert resume(script, tmp_path, "--total-timesteps", 192).code == 0
+    assert_same_run(tmp_path, finished_run)
+
+
+def test_a_log_that_a_spreadsheet_rewrote_gets_the_cause_and_a_way_out(script, copy):
+    table(copy, "episodes").to_csv(copy / "episodes.csv", sep=";", lineterminator="\r\n")
+    before = contents(copy)
+    result = resume(script, copy, "--total-timesteps", 256)
+    assert_refused(result, "episodes.csv", "was changed", "put it back")
+    assert contents(copy) == before
+
+
+def test_a_name_stays_a_name(script, tmp_path):
+    flags = [*tiny(script), "--total-timesteps", 32, "--exp-name", "../lr/3e-4"]
+    assert run(script, *flags, cwd=tmp_path).code == 0
+    (folder,) = tmp_path.glob("runs/*")
+    assert config(folder)["args"]["exp_name"] == "../lr/3e-4"
+
+
+def go_home(module):
+    os.environ["HOME"] = os.path.abspath("home")
+
+
+def test_a_tilde_is_the_home_folder(script, tmp_path):
+    for flags in [*tiny(script), "--total-timesteps", 64], ["--resume", "--total-timesteps", 128]:
+        assert run(script, *flags, "--run-dir=~/run", prepare=go_home, cwd=tmp_path).code == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert table(tmp_path / "home" / "run", "evals")["step"].max() == 128
+
+
+def test_a_file_system_without_locks_is_named(script, tmp_path):
+    result = resume(script, tmp_path, *tiny(script), prepare=faults.without_locks(errno.ENOLCK))
+    assert_refused(result, "file locks", str(tmp_path))
+
+
+def test_a_stale_lock_is_named(script, copy):
+    """Where flock is missing, filelock takes the mere presence of the file for a lock."""
+    result = resume(script, copy, prepare=faults.without_locks(errno.ENOSYS))
+    assert_refused(result, str(copy))
+    assert "stale" in result.err or "file locks" in result.err  # older filelock has no fallback

@@ -1,0 +1,102 @@
+"""tools/evaluate.py, on folders of today's scripts and of released ones."""
+
+import shutil
+
+import pandas as pd
+import pytest
+from PIL import Image
+
+from harness import FORMAT_1, ROOT, assert_refused, contents, edited, resume, run, table, train
+
+EMPTY = ["--env-id", "MiniGrid-Empty-5x5-v0", "--eval-episodes", 8, "--learning-rate", 0.003]
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def call(folder, *flags):
+        (tmp_path / "out.csv").unlink(missing_ok=True)
+        result = run(ROOT / "tools" / "evaluate.py", folder, "--out", tmp_path / "out.csv", *flags)
+        assert result.code == 0, result.err
+        return table(tmp_path, "out")
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Long episodes tell policies apart."""
+    path = tmp_path_factory.mktemp("evaluated")
+    train(ROOT / "ppo_gnn_domain.py", path, *EMPTY, "--keep-checkpoints")
+    return path
+
+
+def logged(folder, step=None):
+    rows = pd.concat(pd.read_csv(path) for path in sorted(folder.glob("[eh][ve]*.csv")))
+    step = rows["step"].max() if step is None else step
+    return rows[rows["step"] == step].reset_index(drop=True)
+
+
+def test_it_repeats_any_logged_evaluation_and_leaves_the_folder_alone(evaluate, folder):
+    before = contents(folder)
+    assert evaluate(folder).equals(logged(folder))
+    assert evaluate(folder, "--checkpoint", "checkpoints/64.pt").equals(logged(folder, 64))
+    assert not logged(folder)["return"].equals(logged(folder, 64)["return"])
+    assert contents(folder) == before
+
+
+def test_each_kind_of_script(evaluate, finished_run):
+    assert evaluate(finished_run).equals(logged(finished_run))
+
+
+@pytest.mark.parametrize("name", ["format1", "format1_optional"])
+def test_a_released_folder(evaluate, name):
+    pd.testing.assert_frame_equal(
+        evaluate(FORMAT_1.with_name(name)), logged(FORMAT_1.with_name(name))
+    )
+
+
+def test_another_look_and_another_room(evaluate, folder, tmp_path):
+    same = evaluate(folder, "--relabel", "key:ball")  # Empty has no key
+    assert same["return"][0] == same["return"][1] != logged(folder)["return"][1]
+
+    rows = evaluate(folder, "--env-ids", "MiniGrid-GoToDoor-5x5-v0", "--video", tmp_path / "gifs")
+    assert set(rows["env_id"]) == {"MiniGrid-GoToDoor-5x5-v0"}
+    assert [Image.open(path).size for path in tmp_path.glob("gifs/*.gif")] == [(320, 160)] * 3
+
+
+def test_a_greedy_agent_does_the_same_in_each_episode_of_one_layout(evaluate, folder):
+    one, many = (evaluate(folder, "--greedy", "--episodes", n).iloc[0] for n in (1, 16))
+    assert many["return"] == pytest.approx(one["return"]) and many["success"] in (0, 1)
+    assert 0 < evaluate(folder, "--episodes", 16)["success"][0] < 1
+
+
+def test_the_code_that_wrote_the_checkpoint_is_the_code_that_runs(evaluate, folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    upside_down = ("return self.actor(hidden),", "return -9 * self.actor(hidden),")
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", upside_down)
+    assert resume(mine, copy, "--resume-edited", "--total-timesteps", 256).code == 0
+    assert evaluate(copy).equals(logged(copy))
+    assert evaluate(copy, "--checkpoint", "checkpoints/64.pt").equals(logged(copy, 64))
+
+
+def test_an_agent_with_a_memory(evaluate, make, tmp_path):
+    train(make("memory", "ppo_gnn_domain"), tmp_path / "run", *EMPTY)
+    assert evaluate(tmp_path / "run").equals(logged(tmp_path / "run"))
+    assert evaluate(tmp_path / "run", "--greedy")["success"][0] in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--checkpoint checkpoints/7.pt", "checkpoints/7.pt"),
+        ("--env-ids Nowhere-v0", "Nowhere"),
+        ("--env-ids MiniGrid-Dynamic-Obstacles-5x5-v0", "lacks the run's actions"),
+        ("--relabel wall:tree", "--relabel"),
+        ("--episodes 0", "--episodes"),
+        ("--out evals.csv", "never overwritten"),
+    ],
+)
+def test_bad_input(folder, flags, cause):
+    before = contents(folder)
+    assert_refused(run(ROOT / "tools" / "evaluate.py", ".", *flags.split(), cwd=folder), cause)
+    assert contents(folder) == before

@@ -1,0 +1,92 @@
+"""A script runs away from the checkout: as a lone copy, and installed."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+from harness import NAMES, ROOT, assert_same_run, config, on_all_four, run, tiny
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+@on_all_four
+def test_a_lone_copy_under_another_name(script, finished_run, tmp_path):
+    shutil.copy(script.__file__, tmp_path / "my idea.py")
+    assert run(tmp_path / "my idea.py", *tiny(script), cwd=tmp_path).code == 0
+    (run_dir,) = tmp_path.glob("runs/*__my idea__1__*")
+    assert_same_run(run_dir, finished_run)
+
+
+@on_all_four
+def test_the_header_lists_just_what_the_script_imports(script):
+    source = Path(script.__file__).read_text()
+    header = re.search(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)[1]
+    listed = tomllib.loads(re.sub(r"(?m)^# ?", "", header))["dependencies"]
+    nodes = [
+        node
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    modules = {
+        getattr(node, "module", node.names[0].name).split(".")[0] for node in nodes
+    } - sys.stdlib_module_names
+    packages = {name.replace("PIL", "pillow").replace("_", "-") for name in modules} | {
+        "tensorboard"
+    }
+    assert {line.split(">=")[0] for line in listed} == packages and set(listed) <= set(
+        PROJECT["dependencies"]
+    )
+
+
+def test_every_dependency_is_pinned():
+    pinned = re.findall(r"(?m)^(\S+)==", (ROOT / "requirements.txt").read_text())
+    assert sorted(pinned) == sorted(line.split(">=")[0] for line in PROJECT["dependencies"])
+
+
+def call(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_an_install_gives_every_command(tmp_path):
+    source = tmp_path / "source"
+    site = tmp_path / "site"
+    for folder in "tools", "recipes":
+        shutil.copytree(ROOT / folder, source / folder)
+    for path in *ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE":
+        shutil.copy(path, source)
+    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=source)
+    options = "--no-deps --no-index --target".split()
+    call(sys.executable, "-m", "pip", "install", *options, site, *source.glob("dist/*.whl"))
+    shutil.rmtree(source)
+
+    def command(line):
+        name, *words = line.split()
+        return call(
+            site / "bin" / name, *words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
+        )
+
+    assert all((site / "bin" / name).exists() for name in [*NAMES, "analyze"])
+    flags = " ".join([*tiny("domain"), "--total-timesteps 64"])
+    assert "reuses no" not in command(f"ppo_cnn_domain {flags} --run-dir first")
+    assert config(tmp_path / "first")["modules"] == {}
+    assert "switched" in command("mp-ppo-evaluate first")
+    command("mp-ppo-recipe make small_cnn+text ppo_cnn_domain.py --out mine.py")
+    assert "report.md" in command(f"mp-ppo-reproduce --script mine.py --seeds 1 -- {flags}")
+
+
+def test_make_leaves_no_venv_of_a_python_that_is_too_old(tmp_path):
+    for name in "Makefile", "requirements.txt":
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 10)")
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    command = ["make", "install", f"PYTHON={sys.executable}"]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode and "3.11 or newer" in result.stderr
+    assert not (tmp_path / ".venv").exists()
