@@ -20,7 +20,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT), str(ROOT / "tools")]
 import analyze  # noqa: E402
 import claims  # noqa: E402
-from sweep.suites import CLAIMS, MARGIN, Claim, design_of, primary_metrics  # noqa: E402
+import tables  # noqa: E402
+from sweep.suites import CLAIMS, MARGIN, SUITES, Claim, design_of, primary_metrics  # noqa: E402
 
 TABLES = ("scores.csv", "comparisons.csv", "paper_tests.csv", "episode_counts.csv")
 FIGURES = {
@@ -29,9 +30,13 @@ FIGURES = {
     "sb3": ("figure3.png",),
     "graphs": ("domains.png",),
     "continual": ("tasks.png",),
+    "cells": (),
+    "zoo": (),
+    "encoders": ("domains.png",),
 }
 # In the page, a table follows "<!-- claims of paper, retraining -->".
 CLAIMS_TABLE = re.compile(r"(?m)^(<!-- claims of (.*) -->\n\n)(?:\|.*\n)*")
+PAGES = {"zoo": "standard-tasks.md", "encoders": "standard-tasks.md", "cells": "results.md"}
 
 
 @dataclass
@@ -49,6 +54,7 @@ def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
         raise ValueError(f"{path}: {reason}")
 
     known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
+    known |= {name for x in SUITES[suite] for name in re.findall(r"--exp-name (\S+)", x.flags)}
     if strangers := [run.arm for run in runs if run.arm not in known]:
         raise ValueError(f"{pack} holds {strangers[0]}, which is not an arm of {suite}")
     return runs
@@ -98,6 +104,15 @@ def with_tables(page: str, judged: dict[Claim, claims.Row]) -> str:
     return CLAIMS_TABLE.sub(table, page)
 
 
+def write_table(suite: str, results: Path, report: Path) -> None:
+    """In its page, it follows "<!-- table of SUITE -->"."""
+    table = analyze.markdown_table(tables.MAKERS[suite](results / suite, report))
+    page = results.with_name(PAGES[suite])
+    place = rf"(?m)^(<!-- table of {suite} -->\n\n)(?:\|.*\n)*"
+    text = re.sub(place, lambda match: f"{match[1]}{table}\n", page.read_text(encoding="utf-8"))
+    page.write_text(text, encoding="utf-8")
+
+
 def publish(results: Path, scratch: Path) -> None:
     """Nothing is written until every suite has been judged."""
     page = results.with_name(f"{results.name}.md")
@@ -109,12 +124,15 @@ def publish(results: Path, scratch: Path) -> None:
         judged |= judge_suite(suite, scratch / suite)
 
     for suite, figures in FIGURES.items():
-        for name in TABLES + figures:
+        for name in figures + (TABLES[:2] if suite in PAGES else TABLES):
             if (scratch / suite / name).exists():
                 shutil.copy(scratch / suite / name, results / suite)
     rows = DataFrame([judged[claim] for claim in CLAIMS], columns=claims.COLUMNS)
     (results / "claims.csv").write_bytes(analyze.csv_file(rows))
     page.write_text(with_tables(text, judged), encoding="utf-8")
+    for suite in PAGES:
+        if (scratch / suite).exists():
+            write_table(suite, results, scratch / suite)
     print(f"{(rows['verdict'] != 'not run').sum()} of {len(rows)} rows have a verdict in {page}")
 
 

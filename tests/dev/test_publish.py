@@ -1,5 +1,6 @@
 """The published results are what their zips give, and each claim is judged as is fixed."""
 
+import re
 import shutil
 from unittest import mock
 
@@ -47,20 +48,18 @@ def flat_run(root, name, seed, original, switched=0, env="door", **flags):
 
 
 def test_the_committed_files_are_those_of_the_zips(tmp_path):
-    for pack in RESULTS.glob("*/runs.zip"):
-        (tmp_path / "results" / pack.parent.name).mkdir(parents=True)
-        shutil.copy(pack, tmp_path / "results" / pack.parent.name)
-    shutil.copy(ROOT / "docs" / "results.md", tmp_path)
-
-    assert run_publish(tmp_path / "results")["estimate"].notna().any()
-    for made in (tmp_path / "results").rglob("*.csv"):
-        committed = RESULTS / made.relative_to(tmp_path / "results")
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    assert run_publish(docs / "results")["estimate"].notna().any()
+    for made in (docs / "results").rglob("*.csv"):
+        committed = RESULTS / made.relative_to(docs / "results")
         pd.testing.assert_frame_equal(pd.read_csv(made), pd.read_csv(committed), rtol=1e-6)
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    assert (tmp_path / "results.md").read_text(encoding="utf-8") == page
 
-    shown = [x for _, suites in publish.CLAIMS_TABLE.findall(page) for x in suites.split(", ")]
-    assert set(shown) == {pack.parent.name for pack in RESULTS.glob("*/runs.zip")}
+    pages = ""
+    for page in docs.glob("*.md"):
+        pages += page.read_text(encoding="utf-8")
+        assert page.read_bytes() == (ROOT / "docs" / page.name).read_bytes()
+    marks = re.findall(r"<!-- (?:claims|table) of (.*) -->", pages)
+    assert set(", ".join(marks).split(", ")) == {x.parent.name for x in RESULTS.glob("*/runs.zip")}
 
 
 def test_each_readout_is_held_against_its_own_baseline(tmp_path, study):

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 import tyro
 
+import analyze
 import recipe
 from harness import NAMES, ROOT, load, run
 from madeup import domain_run, report, task_run
 
-PAGES = [ROOT / "README.md", ROOT / "recipes" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "recipes" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXTS = [
     path.read_text(encoding="utf-8").partition("\n--- ")[0]
     for path in [*PAGES, *recipe.RECIPES.values()]
@@ -53,7 +54,8 @@ def test_a_documented_command_is_accepted(command, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.argv", shlex.split(command.replace(OWN_ROOM, "MiniGrid-Empty-5x5-v0")))
     name = Path(shlex.split(command)[0].replace("my_idea", "ppo_gnn_task"))
     if variant := re.fullmatch(rf"({'|'.join(NAMES)})_(\w+)", name.stem):
-        name.write_text(recipe.apply(variant[2], ROOT / f"{variant[1]}.py"))
+        names = "+".join(re.findall("|".join(recipe.RECIPES), variant[2]))
+        name.write_text(recipe.apply(names, ROOT / f"{variant[1]}.py"))
     module = load(name.resolve() if variant else ROOT / name)
     if hasattr(module, "check_args"):
         monkeypatch.setattr(module, "check_args", then_stop(module.check_args))
@@ -91,7 +93,7 @@ def test_each_column_and_metric_is_documented(tmp_path):
     for name in [*headers, *result.scores["metric"]]:
         assert f"`{name}`" in page("analysis.md")
     script = importlib.import_module(NAMES[0])
-    for header in (script.LOGS | script.OPTIONAL_LOGS).values():
+    for header in script.LOGS.values():
         assert f"`{header}`" in page("reference.md")
 
 
@@ -130,6 +132,22 @@ def test_the_walk_from_a_copy_to_a_comparison(tmp_path):
         == 3
     )
     assert (
-        "my_idea against ppo_gnn_task"
+        "my_idea vs ppo_gnn_task"
         in report(tmp_path / "runs", "--baseline", "ppo_gnn_task").text
     )
+
+
+def test_the_notebook_example(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    exec(block("analysis.md", "python"), names := {})
+    assert set(names["scores"]["arm"]) == {"ppo_cnn_domain", "ppo_gnn_domain"}
+
+
+def test_the_readmes_runs_join_the_published_arms(tmp_path):
+    """A run with today's default flags, as config.json would hold them."""
+    for name in "ppo_cnn_domain", "ppo_gnn_domain":
+        flags = dataclasses.asdict(importlib.import_module(name).Args(seed=21, shortcuts=True))
+        domain_run(tmp_path, name, flags.pop("seed"), [[0.5] * 11] * 3, **flags)
+    scores = analyze.scores(tmp_path, ROOT / "docs/results/paper/runs.zip", pool="script")
+    on_empty = scores.query("env_id == 'MiniGrid-Empty-8x8-v0' and metric == 'late_return'")
+    assert on_empty.groupby("arm").size().to_dict() == {"ppo_cnn_domain": 21, "ppo_gnn_domain": 21}
