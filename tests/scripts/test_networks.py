@@ -1,3 +1,4 @@
+import contextlib
 from itertools import product
 
 import pytest
@@ -89,8 +90,9 @@ def test_every_encoder_layer_starts_orthogonal_with_no_bias(script):
 
 
 @pytest.mark.parametrize("features", ["ids", "scaled", "onehot", "relational"])
-def test_networks_and_loss_stay_on_their_device(script, features):
+def test_networks_and_loss_stay_on_their_device(script, features, monkeypatch):
     """`meta` tensors hold no values, so this also fails if the loss reads one back to the host."""
+    monkeypatch.setattr(torch, "autocast", lambda *_: contextlib.nullcontext())  # it has no `meta`
     args = script.Args(features=features, observe_mission=True)
     agent = script.Agent(args).to("meta")
     batch = random_batch(script, random_views(script, observe_mission=True))
