@@ -18,14 +18,15 @@ ZOO_STEPS = {
     "MiniGrid-RedBlueDoors-6x6-v0": 240_000,
     "MiniGrid-FourRooms-v0": 200_000,
     "MiniGrid-GoToDoor-5x5-v0": 60_000,
-    "MiniGrid-PutNear-6x6-N2-v0": 200_000,
-    "MiniGrid-MultiRoom-N4-S5-v0": 140_000,
+    "MiniGrid-PutNear-6x6-N2-v0": 400_000,
+    "MiniGrid-MultiRoom-N4-S5-v0": 280_000,
     "MiniGrid-LockedRoom-v0": 100_000,
     "MiniGrid-ObstructedMaze-2Dlh-v0": 100_000,
     "MiniGrid-DoorKey-8x8-v0": 200_000,
     "MiniGrid-LavaCrossingS9N1-v0": 120_000,
     "BabyAI-GoToLocal-v0": 160_000,
 }
+DOUBLED = ("MultiRoom-N4-S5", "PutNear-6x6-N2")  # all their seeds went on, once half fell short
 ROOMS = {  # a task that is trained, and a larger or fuller one that is only evaluated
     "lava": ("MiniGrid-LavaCrossingS9N1-v0", "MiniGrid-LavaCrossingS9N2-v0"),
     "key": ("MiniGrid-DoorKey-6x6-v0", "MiniGrid-DoorKey-8x8-v0"),
@@ -63,7 +64,8 @@ def zoo_row(env_id: str, steps: int) -> Entry:
     """A task script with one task evaluates the original look alone."""
     label = env_id.partition("-")[2].removesuffix("-v0")
     flags = f"--exp-name {label} --env-ids {env_id} {TASKS}"
-    flags += f" --total-timesteps {steps} --phase-steps {steps // 2}"
+    phases = 4 if label in DOUBLED else 2
+    flags += f" --total-timesteps {steps} --phase-steps {steps // phases}"
     return Entry(label, "task", flags, f"objects+{SOLVER}", GNN)
 
 
