@@ -16,7 +16,11 @@ import recipe
 from harness import NAMES, ROOT, load, run
 from madeup import domain_run, report, task_run
 
-PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "recipes" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    ROOT / "recipes" / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 TEXTS = [
     path.read_text(encoding="utf-8").partition("\n--- ")[0]
     for path in [*PAGES, *recipe.RECIPES.values()]
@@ -131,10 +135,7 @@ def test_the_walk_from_a_copy_to_a_comparison(tmp_path):
         )
         == 3
     )
-    assert (
-        "my_idea vs ppo_gnn_task"
-        in report(tmp_path / "runs", "--baseline", "ppo_gnn_task").text
-    )
+    assert "my_idea vs ppo_gnn_task" in report(tmp_path / "runs", "--baseline", "ppo_gnn_task").text
 
 
 def test_the_notebook_example(monkeypatch):
