@@ -22,7 +22,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, groupby, pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from pandas import DataFrame, Series
-from scipy import stats
+from scipy import special, stats
 
 FORMAT = 1
 DOMAINS = ["original", "switched", "unseen"]
@@ -101,6 +101,9 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)  # all that makes an arm
     name: str = ""  # of its arm
     arm: str = ""  # that name, or its --label
+    minutes: float = np.nan  # of CPU time, where a sweep has noted them
+    references: dict[str, list["Run"]] = field(default_factory=dict)  # runs on each task alone
+    is_reference: bool = False
 
     @property
     def experiment(self) -> str:
@@ -126,6 +129,14 @@ class Run:
         env_ids = self.flags["env_ids"] if self.experiment == "task" else [self.env_id]
         lengths = np.resize(self.flags["task_steps"] or self.flags["phase_steps"], len(env_ids))
         return np.repeat(env_ids, lengths // self.flags["phase_steps"]).tolist()
+
+    @cached_property
+    def by_task(self) -> DataFrame:
+        return by_step(self, "evals", "env_id", ["return", "success"])
+
+    @cached_property
+    def scores(self) -> list["Score"]:
+        return scores_of(self)
 
 
 def find_in_zip(path: str, file: Any) -> Iterator[Folder | LeftOut]:
@@ -270,7 +281,9 @@ def load_run(folder: Folder, until: int | None = None) -> Run:
     if summaries := read_summaries(run, folder.files):
         columns = {name: table.to_dict("list") for name, table in summaries.items()}
         run.slim["summaries.json"] = json.dumps(columns, separators=(",", ":")).encode()
-    run.slim["finished"] = b""
+    run.slim["finished"] = folder.files.get("finished", bytes)()
+    if run.steps[-1] == config["args"]["total_timesteps"]:
+        run.minutes = pd.to_numeric(run.slim["finished"].decode("utf-8-sig"), errors="coerce")
     run.logs = {name: table for name, table in (run.logs | summaries).items() if len(table)}
     return run
 
@@ -370,6 +383,26 @@ def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
     return kept
 
 
+def can_be_reference(alone: Run, run: Run) -> bool:
+    """Whether the two have the same encoder and settings. A method may add flags of its own."""
+    free = "exp_name script modules shortcuts env_ids task_steps total_timesteps".split()
+    is_alike = all(run.settings.get(k) == x for k, x in alone.settings.items() if k not in free)
+    return is_alike and alone.config["encoder"] == run.config["encoder"] and "evals" in alone.logs
+
+
+def link_references(runs: list[Run]) -> None:
+    """For forward transfer: the one arm that trains a task alone, or the one of the same code."""
+    singles = grouped([run for run in runs if len(set(run.cycle)) == 1], lambda run: run.cycle[0])
+    for run in [run for run in runs if len(set(run.cycle)) > 1]:
+        for task in dict.fromkeys(run.cycle):
+            alike = [x for x in singles.get(task, []) if can_be_reference(x, run)]
+            own = [x for x in alike if x.config["script_sha256"] == run.config["script_sha256"]]
+            if len({x.name for x in own or alike}) == 1:
+                run.references[task] = own or alike
+                for reference in run.references[task]:
+                    reference.is_reference = True
+
+
 def label_arms(runs: list[Run], labels: Sequence[str]) -> None:
     """Apply each ARM=TEXT. Both sides may hold an equals sign, so the longest arm wins."""
     arms = grouped(runs, lambda run: run.name)
@@ -437,7 +470,7 @@ def pack(runs: list[Run], path: Path) -> None:
 # ==== Measure =====================================================================================
 Score = tuple[str, str, float]  # an environment, a metric and its value
 
-# Our own scores, all in units of return.
+# Our own scores. Each is also taken from the success rate, with `success_` before its name.
 METRICS = {
     "final_return": "final return",
     "area": "mean return while learning",
@@ -451,10 +484,13 @@ METRICS = {
     "learned": "return at the end of a visit",
     "forgetting": "return forgotten between visits",
     "transfer": "return gained before the first visit",
+    "forward_transfer": "forward transfer in return",
     "heldout_return": "late return, never trained there",
     "heldout_switched": "late return, never trained there, switched look",
     "heldout_unseen": "late return, never trained there, unseen looks",
 }
+METRICS |= {f"success_{x}": words.replace("return", "success") for x, words in METRICS.items()}
+HAS_MARGIN = [metric for metric in METRICS if "forward_transfer" not in metric]  # that is a ratio
 HELDOUT = {"original": "heldout_return", "switched": "heldout_switched", "unseen": "heldout_unseen"}
 LOWER_IS_BETTER = ("late_sd", "switch_gap", "unseen_gap", "forgetting")
 HEADLINES = ("late_return", "average_performance")
@@ -477,7 +513,7 @@ def visits_of(run: Run) -> list[Visit]:
     return visits
 
 
-def by_step(run: Run, log: str, columns: Any, values: str = "return") -> DataFrame:
+def by_step(run: Run, log: str, columns: Any, values: Any) -> DataFrame:
     """A row for each step that is due: NaN where evaluation was off."""
     return run.logs[log].pivot(index="step", columns=columns, values=values).reindex(run.steps)
 
@@ -491,8 +527,8 @@ def whole_mean(values: Iterable[float]) -> float:
     return Series(values, dtype=float).mean(skipna=False)
 
 
-def domain_scores(run: Run) -> list[Score]:
-    score = by_step(run, "evals", "domain")
+def domain_scores(run: Run, values: str) -> list[Score]:
+    score = by_step(run, "evals", "domain", values)
     last = late(score)
     metrics = {
         "final_return": score["original"].iloc[-1],
@@ -506,11 +542,21 @@ def domain_scores(run: Run) -> list[Score]:
     return [(run.env_id, metric, x) for metric, x in metrics.items() if x is not None]
 
 
-def task_scores(run: Run) -> list[Score]:
+def forward_transfer(run: Run, visit: Visit, values: str) -> float:
+    """The share of what runs on the task alone leave to gain that this visit gains."""
+    steps = np.array(run.steps[visit.start + 1 : visit.end + 1])
+    area = whole_mean(run.by_task[values, visit.task][steps])
+    curves = [alone.by_task[values, visit.task] for alone in run.references.get(visit.task, [])]
+    into_visit = steps - run.steps[visit.start]
+    reference = whole_mean([value for curve in curves for value in curve.reindex(into_visit)])
+    return (area - reference) / (1 - reference) if reference < 1 else np.nan
+
+
+def task_scores(run: Run, values: str) -> list[Score]:
     """The metrics that the schedule defines for each task, and their means over the tasks."""
     phases = len(run.steps) - 1
     found = []
-    for task, column in by_step(run, "evals", "env_id").items():
+    for task, column in run.by_task[values].items():
         score = column.to_numpy()
         visits = [visit for visit in visits_of(run) if visit.task == task]
         comebacks = [visit.start for visit in visits[1:]] + [phases]
@@ -522,11 +568,13 @@ def task_scores(run: Run) -> list[Score]:
             "forgetting": [score[left] - score[back] for left, back in absences if left < phases],
             "transfer": [score[visit.start] - score[0] for visit in visits[:1] if visit.start],
         }
-        found += [(task, metric, whole_mean(values)) for metric, values in terms.items() if values]
+        if run.references:
+            terms["forward_transfer"] = [forward_transfer(run, x, values) for x in visits[:1]]
+        found += [(task, metric, whole_mean(parts)) for metric, parts in terms.items() if parts]
 
     for metric in METRICS:
-        if values := [value for _, name, value in found if name == metric]:
-            found.append(("all", metric, whole_mean(values)))
+        if parts := [value for _, name, value in found if name == metric]:
+            found.append(("all", metric, whole_mean(parts)))
     return found
 
 
@@ -535,14 +583,22 @@ def heldout_place(run: Run, env_id: str) -> str:
     return env_id if run.experiment == "task" else f"{env_id} after {run.env_id}"
 
 
-def scores_of(run: Run) -> list[Score]:
-    """NaN stands for a score whose evaluations are missing."""
+def evaluation_scores(run: Run, values: str) -> list[Score]:
     found = []
     if "evals" in run.logs:
-        found += domain_scores(run) if run.experiment == "domain" else task_scores(run)
+        found += (domain_scores if run.experiment == "domain" else task_scores)(run, values)
     if "heldout" in run.logs:
-        for (env_id, domain), score in late(by_step(run, "heldout", ["env_id", "domain"])).items():
+        heldout = by_step(run, "heldout", ["env_id", "domain"], values)
+        for (env_id, domain), score in late(heldout).items():
             found.append((heldout_place(run, env_id), HELDOUT[domain], whole_mean(score)))
+    return found
+
+
+def scores_of(run: Run) -> list[Score]:
+    """NaN stands for a score whose evaluations are missing."""
+    found = evaluation_scores(run, "return")
+    for env_id, metric, value in evaluation_scores(run, "success"):
+        found.append((env_id, f"success_{metric}", value))
     if "metrics" in run.logs:
         for name, values in late(by_step(run, "metrics", "name", "value")).items():
             metric = f"own_{name}" if name in METRICS else name
@@ -553,7 +609,7 @@ def scores_of(run: Run) -> list[Score]:
 def score_runs(runs: list[Run]) -> DataFrame:
     """scores.csv. The seed is the unit, so one that has several runs gets their mean."""
     keys = ["arm", "seed", "env_id", "metric"]
-    rows = [(run.arm, run.seed, *score) for run in runs for score in scores_of(run)]
+    rows = [(run.arm, run.seed, *score) for run in runs for score in run.scores]
     table = DataFrame(rows, columns=[*keys, "value"]).astype({"value": float}).dropna()
     return table.groupby(keys, sort=False, as_index=False)["value"].mean()
 
@@ -563,7 +619,7 @@ def task_effects(runs: list[Run]) -> DataFrame:
     rows = []
     for run in runs:
         if run.experiment == "task" and "evals" in run.logs:
-            for env_id, column in by_step(run, "evals", "env_id").items():
+            for env_id, column in run.by_task["return"].items():
                 score = column.to_numpy()
                 for task, start, end in visits_of(run):
                     rows.append((run.arm, run.seed, task, env_id, score[end] - score[start]))
@@ -583,7 +639,7 @@ COMPARISON_COLUMNS = """arm_a arm_b env_id metric n_a n_b difference ci_low ci_h
 
 
 def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
-    """Each arm with each baseline of its experiment."""
+    """Each arm with each baseline of its experiment. A task's references meet only each other."""
     arms = [members[0] for members in grouped(runs, lambda run: run.name).values()]
     chosen = set()
     for name in baselines:
@@ -595,7 +651,9 @@ def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
         chosen |= {run.name for run in named}
 
     pairs = []
-    for own in grouped(arms, lambda run: run.experiment).values():
+    for own in grouped(
+        arms, lambda x: (x.experiment, x.cycle[0] if x.is_reference else "")
+    ).values():
         for b in [run for run in own if run.name in chosen] or own[:1]:
             pairs += [(a, b) for a in own if a is not b]
     return pairs
@@ -660,7 +718,8 @@ def compare_seeds(a: np.ndarray, b: np.ndarray, metric: str) -> Row:
     for side, values in {"a": Series(a), "b": Series(b)}.items():
         row |= {f"n_{side}": len(values), f"mean_{side}": values.mean(), f"sd_{side}": values.std()}
         if metric in METRICS:
-            row[f"worst_{side}"] = values.max() if metric in LOWER_IS_BETTER else values.min()
+            is_loss = metric.endswith(LOWER_IS_BETTER)
+            row[f"worst_{side}"] = values.max() if is_loss else values.min()
     return row
 
 
@@ -678,7 +737,7 @@ def compare_arms(a: DataFrame, b: DataFrame, primary: Sequence[str], margin: flo
         if row["primary"]:
             low, high, _ = welch(first, second, ALPHA / len(judged))
             seeds = min(len(first), len(second))
-            row["verdict"] = verdict(low, high, seeds, margin if metric in METRICS else 0)
+            row["verdict"] = verdict(low, high, seeds, margin if metric in HAS_MARGIN else 0)
             row |= {"verdict_low": low, "verdict_high": high}
         rows.append(row | compare_seeds(first, second, metric))
 
@@ -719,7 +778,9 @@ def bootstrap(table: DataFrame, whole_runs: bool, trim: float, draws: int) -> Da
     """
 
     def statistic(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
-        return stats.trim_mean(np.concatenate(samples, axis), trim, axis)
+        ranked = np.sort(np.concatenate(samples, axis))  # stats.trim_mean takes five times as long
+        cut = int(trim * ranked.shape[-1])
+        return ranked[..., cut : ranked.shape[-1] - cut].mean(axis)
 
     wide = table.pivot_table("value", "x", ["env_id", "seed"]).dropna()
     samples = [wide[env_id].to_numpy() for env_id in wide.columns.unique("env_id")]
@@ -800,8 +861,8 @@ def visit_stages(run: Run) -> DataFrame:
         start = clocks[task]
         length = run.steps[end] - run.steps[first]
         clocks[task] += length
-        for stage, part in enumerate(np.split(sums[3 * first : 3 * end], 3), start=1):
-            rows.append((task, visit, stage, start, start + length * stage / 3, *part.sum(0)))
+        for stage, part in enumerate(sums[3 * first : 3 * end].reshape(3, -1, 3).sum(1), start=1):
+            rows.append((task, visit, stage, start, start + length * stage / 3, *part.tolist()))
     columns = ["env_id", "visit", "stage", "start", "step", "total", "episodes", "length"]
     table = DataFrame(rows, columns=columns).assign(arm=run.arm, seed=run.seed)
     return table.assign(**{"return": table["total"] / table["episodes"]})
@@ -986,8 +1047,9 @@ def styles_of(runs: list[Run]) -> dict[str, Row]:
 
 
 def student_interval(values: Series) -> tuple[float, float]:
-    reach = values.std() / len(values) ** 0.5 * stats.t.ppf(0.975, len(values) - 1)
-    return values.mean() - reach, values.mean() + reach
+    mean = values.mean()
+    reach = values.std() / len(values) ** 0.5 * special.stdtrit(len(values) - 1, 0.975)
+    return mean - reach, mean + reach
 
 
 def facets(titles: Sequence[str], columns: int, height: float) -> tuple[Figure, list[Axes]]:
@@ -1261,6 +1323,10 @@ RULE = """The difference is the first arm's mean over seeds minus the second's. 
 wide enough that all of a pair's intervals hold together 95 times in 100. Two arms **differ** if it
 leaves out 0. They are **equivalent** if it lies within ±{margin:g} and each has 20 seeds or more.
 Otherwise the runs leave the question **undecided**."""
+SEQUENCE = """Mean ± SD over seeds, of the mean over the tasks. Forgetting is the return that a task
+loses after its visit. Forward transfer is 0 if a task is learned as fast as it is alone, 1 if it is
+solved from the start, and negative if earlier tasks slow it. Minutes are a run's CPU time, on the
+machine that trained it."""
 SPREAD = """How much the seeds of an arm disagree. A p below 0.05 (Brown-Forsythe's) says that the
 two SDs differ; with fewer than ten seeds, most such differences go unseen."""
 IQM = """The mean of the middle half of an arm's returns over environments and seeds, with a 95%
@@ -1284,13 +1350,18 @@ def within(value: float, low: float, high: float, sign: str = "") -> str:
     return number(value, sign) + interval
 
 
+def mean_and_sd(values: Series) -> str:
+    return number(values.mean()) + (f" ± {number(values.std())}" if len(values) > 1 else "")
+
+
 def versus(row: Row, name: str) -> str:
     return f"{number(row[name + '_a'])} vs {number(row[name + '_b'])}"
 
 
 def verdict_in_words(row: Row, margin: float) -> str:
     seeds = min(row["n_a"], row["n_b"])
-    is_small = row["metric"] in METRICS and max(-row["verdict_low"], row["verdict_high"]) < margin
+    reach = max(-row["verdict_low"], row["verdict_high"])
+    is_small = row["metric"] in HAS_MARGIN and reach < margin
     if row["verdict"] == "differs":
         words = "differs: higher" if row["difference"] > 0 else "differs: lower"
         return f"{words}, but by less than {margin:g}" if is_small else words
@@ -1325,10 +1396,41 @@ def score_table(runs: list[Run], primary: Sequence[str]) -> DataFrame:
     for (env_id, arm), own in table[table["metric"].isin(shown)].groupby(["env_id", "arm"]):
         row = {"Where": place(env_id), "Arm": arm, "Seeds": str(own["seed"].nunique())}
         for metric, values in own.groupby("metric", sort=False)["value"]:
-            spread = f" ± {number(values.std())}" if len(values) > 1 else ""
-            row[METRICS.get(metric, f"logged {metric}")] = number(values.mean()) + spread
+            row[METRICS.get(metric, f"logged {metric}")] = mean_and_sd(values)
         rows.append(row)
     return DataFrame(rows).fillna("-")
+
+
+def sequence_table(runs: list[Run]) -> DataFrame:
+    """A row for each arm over all its tasks, and one for each set of references."""
+    columns = {
+        "final_performance": "Final return",
+        "success_final_performance": "Final success",
+        "forgetting": "Forgetting",
+        "forward_transfer": "Forward transfer",
+    }
+    rows = []
+    alone = {}
+    for arm, own in grouped([x for x in runs if len(set(x.cycle)) > 1], lambda x: x.arm).items():
+        scores = score_runs(own).query("env_id == 'all'").groupby("metric")["value"]
+        row = {columns[name]: mean_and_sd(values) for name, values in scores if name in columns}
+        row["Minutes"] = f"{Series([run.minutes for run in own]).mean():.1f}".replace("nan", "-")
+        rows.append({"Arm": arm, "Seeds": str(len({run.seed for run in own}))} | row)
+        if set(own[0].references) == set(own[0].cycle):
+            alone[frozenset(x[0].name for x in own[0].references.values())] = own[0].references
+
+    for references in alone.values():
+        own = [run for group in references.values() for run in group]
+        scores = score_runs(own).query(
+            "env_id != 'all' and metric.str.endswith('final_performance')"
+        )
+        seeds = scores.pivot_table("value", ["metric", "seed"], "env_id").dropna().mean(axis=1)
+        row = {columns[name]: mean_and_sd(values) for name, values in seeds.groupby("metric")}
+        name = f"each task alone ({own[0].settings['exp_name']})"
+        rows.append({"Arm": name, "Seeds": str(len(seeds) // 2)} | row)
+    return DataFrame(
+        rows, columns=["Arm", "Seeds", *columns.values(), "Minutes"], dtype=object
+    ).fillna("-")
 
 
 def iqm_table(runs: list[Run]) -> DataFrame:
@@ -1353,7 +1455,17 @@ def pair_notes(pairs: list[Pair], comparisons: DataFrame) -> Iterator[str]:
         if others := [f"{x} ({show_setting(a, x)} against {show_setting(b, x)})" for x in keys]:
             yield f"{a.arm} and {b.arm} differ in {', '.join(others)}."
     if not pairs:
-        yield "There is one arm in each experiment, so none are compared."
+        yield "No two arms share an experiment, so none are compared."
+
+
+def reference_notes(runs: list[Run]) -> Iterator[str]:
+    """Which runs forward transfer rests on, and who lacks it though others have it."""
+    if references := sorted({run.arm for run in runs if run.is_reference}):
+        use = "are the references for forward transfer, and get no verdict against different tasks"
+        yield f"These arms train one task, so they {use}: {'; '.join(references)}."
+        lacking = {run.arm for run in runs if len(set(run.cycle)) > 1 and not run.references}
+        for arm in sorted(lacking):
+            yield f"{arm} has no forward transfer: no single arm on one task has its settings."
 
 
 def run_notes(runs: list[Run]) -> Iterator[str]:
@@ -1375,8 +1487,10 @@ def run_notes(runs: list[Run]) -> Iterator[str]:
         who = f"{run.arm}, seed {run.seed}"
         if "evals" not in run.logs:
             gaps["No evaluations, so curves but no scores"].append(who)
-        for metric in {metric for _, metric, value in scores_of(run) if pd.isna(value)}:
-            gaps[f"No {metric}, for want of evaluations or of finite values"].append(who)
+        missing = {metric for _, metric, value in run.scores if pd.isna(value)}
+        for metric in missing - {f"success_{metric}" for metric in missing}:
+            lack = "runs on each task alone" if "forward_transfer" in metric else "evaluations"
+            gaps[f"No {metric}, for want of {lack} or of finite values"].append(who)
         if "summaries.json" not in run.slim:
             gaps["No episodes.csv, so not in the paper's figures and tests"].append(who)
         elif not (gather([run], "curve")["step"] > 0.9 * run.steps[-1]).any():
@@ -1438,12 +1552,14 @@ def make_report(
 
     verdicts, spreads = verdict_tables(compared, args.margin)
     lead = section("comparisons", "Verdicts", verdicts, RULE.format(margin=args.margin))
+    if any(run.references for run in runs):
+        lead = section("sequence", "The sequence", sequence_table(runs), SEQUENCE) + lead
     scored = []
     for kind, own in grouped(runs, lambda run: run.experiment).items():
         note = "Mean ± SD over seeds. An agent that learns nothing also loses and forgets nothing."
         table = score_table(own, args.primary)
         scored += section(f"{kind}_scores", f"Scores: {kind} switch", table, note)
-    notes = [*pair_notes(pairs, compared), *run_notes(runs)]
+    notes = [*pair_notes(pairs, compared), *reference_notes(runs), *run_notes(runs)]
     notes += [f"Every run is scored as if it had ended at step {args.until}."] if args.until else []
     remarks = [*notes, *(f"Left out: {path}: {reason}" for path, reason in left_out)]
 
@@ -1451,15 +1567,16 @@ def make_report(
     if remarks:
         parts += ["## Notes", "\n".join(f"- {escape_markdown(line)}" for line in remarks)]
     parts.append("## Figures")
-    for name, content in draw(runs, args.primary or PRIMARY).items():
+    shown = [run for run in runs if not run.is_reference]
+    for name, content in draw(shown, args.primary or PRIMARY).items():
         files[name] = content
         if name.endswith(".png"):
             parts += [f"![{name[:-4]}]({name})", CAPTIONS[name[:-4].rpartition("_")[2]]]
     parts += scored if lead else []
     parts += section("spread", "Spread between seeds", spreads, SPREAD)
-    parts += section("iqm", "Over all environments", iqm_table(runs), IQM)
+    parts += section("iqm", "Over all environments", iqm_table(shown), IQM)
     files["report.md"] = "\n\n".join([*parts, "## Files", FILES + "\n"]).encode()
-    return files, "\n".join([*(lead or scored)[1::3], *notes])
+    return files, "\n\n".join([*(lead or scored)[1::3], "\n".join(notes)]).strip()
 
 
 def write_report(out: Path, files: dict[str, bytes]) -> None:
@@ -1494,6 +1611,7 @@ def load(*paths: str | Path, pool: Sequence[str] = (), until: int | None = None)
     runs, left_out = read_runs(paths, until)
     name_arms(runs, [pool] if isinstance(pool, str) else pool)
     runs = without_repeats(runs, left_out)
+    link_references(runs)
     for note in [*(f"left out {path}: {reason}" for path, reason in left_out), *run_notes(runs)]:
         warnings.warn(note, stacklevel=2)
     if not runs:
@@ -1538,6 +1656,7 @@ def analyze(args: Args) -> None:
     if not runs:
         raise ValueError(f"no finished run in {', '.join(map(str, args.paths)) or 'any PATH'}")
     label_arms(runs, args.label)
+    link_references(runs)
 
     files, summary = make_report(args, runs, left_out)
     if args.pack:

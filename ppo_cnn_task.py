@@ -1,4 +1,4 @@
-# Checksum of the release: plain fed199d8
+# Checksum of the release: plain 11c88248
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
@@ -883,10 +883,11 @@ def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bo
 def own_modules() -> dict[str, bytes]:
     """The loaded files that are neither Python's nor a package's, by their import paths."""
     found = {}
+    library = sysconfig.get_path("stdlib") + os.sep
     for name, module in sorted(sys.modules.items()):
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
         is_installed = {"site-packages", "dist-packages"} & set(file.parts)
-        is_pythons = file.is_relative_to(sysconfig.get_path("stdlib"))
+        is_pythons = str(file).startswith(library)
         is_known = name.partition(".")[0] in (*PACKAGES, "mp_ppo", "sitecustomize", "__mp_main__")
         if file.suffix == ".py" and file != SCRIPT and not (is_installed or is_pythons or is_known):
             ending = "/__init__.py" if file.stem == "__init__" else ".py"

@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT), str(ROOT / "tools")]
 import analyze  # noqa: E402
 import claims  # noqa: E402
+import headline  # noqa: E402
 import tables  # noqa: E402
 from sweep.suites import CLAIMS, MARGIN, SUITES, Claim, design_of, primary_metrics  # noqa: E402
 
@@ -33,10 +34,19 @@ FIGURES = {
     "cells": (),
     "zoo": (),
     "encoders": ("domains.png",),
+    "sequence": ("tasks.png",),
 }
 # In the page, a table follows "<!-- claims of paper, retraining -->".
 CLAIMS_TABLE = re.compile(r"(?m)^(<!-- claims of (.*) -->\n\n)(?:\|.*\n)*")
-PAGES = {"zoo": "standard-tasks.md", "encoders": "standard-tasks.md", "cells": "results.md"}
+PAGES = {
+    "zoo": "standard-tasks.md",
+    "encoders": "standard-tasks.md",
+    "cells": "results.md",
+    "invariance": "results.md",
+    "precision": "performance.md",
+    "tuning": "sequence.md",
+    "sequence": "sequence.md",
+}
 
 
 @dataclass
@@ -49,13 +59,14 @@ def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
     """Refuses a zip from which the claims would silently miss runs."""
     runs, left_out = analyze.read_runs([pack])
     analyze.name_arms(runs, ())
+    analyze.link_references(runs)
     if left_out:
         path, reason = left_out[0]
         raise ValueError(f"{path}: {reason}")
 
     known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
     known |= {name for x in SUITES[suite] for name in re.findall(r"--exp-name (\S+)", x.flags)}
-    if strangers := [run.arm for run in runs if run.arm not in known]:
+    if strangers := [run.arm for run in runs if run.arm not in known and not run.is_reference]:
         raise ValueError(f"{pack} holds {strangers[0]}, which is not an arm of {suite}")
     return runs
 
@@ -131,8 +142,10 @@ def publish(results: Path, scratch: Path) -> None:
     (results / "claims.csv").write_bytes(analyze.csv_file(rows))
     page.write_text(with_tables(text, judged), encoding="utf-8")
     for suite in PAGES:
-        if (scratch / suite).exists():
+        if (results / suite / "runs.zip").exists():
             write_table(suite, results, scratch / suite)
+    if all((scratch / suite).exists() for suite in ("paper", "sequence")):
+        headline.draw(results)
     print(f"{(rows['verdict'] != 'not run').sum()} of {len(rows)} rows have a verdict in {page}")
 
 

@@ -1,4 +1,4 @@
-"""Draw what each earlier PPO setting does to the task switch when it alone is put back.
+"""Draw what each of the usual PPO settings for MiniGrid does to the task switch, in place of ours.
 
 python dev/settings_figure.py runs/settings --out docs/results/settings
 """
@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-EARLIER = {"gamma": 0.99, "norm_adv": True, "ent_coef": 0.01, "learning_rate": 5e-4}
+USUAL = {"gamma": 0.99, "norm_adv": True, "ent_coef": 0.01, "learning_rate": 5e-4}
 MEASURES = {
     "return": "Training return",
     "entropy": "Policy entropy",
@@ -36,10 +36,10 @@ class Args:
 
 def setting_of(flags: dict[str, object]) -> str:
     words = []
-    for name, value in EARLIER.items():
+    for name, value in USUAL.items():
         if flags[name] == value:
             words.append(f"--{name.replace('_', '-')} {value}".removesuffix(" True"))
-    if len(words) == len(EARLIER):
+    if len(words) == len(USUAL):
         return "all four"
     return " ".join(words) or "defaults"
 

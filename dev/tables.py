@@ -1,4 +1,4 @@
-"""The manual's tables for the suites that judge no claim: zoo, encoders and cells."""
+"""The manual's tables for the suites that judge no claim."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ import pandas as pd
 from pandas import DataFrame, Series
 
 import analyze
-from sweep.suites import ROOMS, ZOO_STEPS
+from claims import name_of
+from sweep.suites import ENVS, METHODS, ROOMS, ZOO_STEPS, primary_metrics
 
 ARMS = ["objects", "no-edges", "small-cnn", "paper-gnn"]
 MEASURES = {
@@ -71,4 +72,44 @@ def cells(_published: Path, report: Path) -> DataFrame:
     return DataFrame(rows, columns=["Task", "Without positions", "With positions"])
 
 
-MAKERS = {"zoo": zoo, "encoders": encoders, "cells": cells}
+def invariance(published: Path, _report: Path) -> DataFrame:
+    """Its runs on ids are those of the suite `retraining`."""
+    rows = []
+    for features, folder in {
+        "ids": published.with_name("retraining"),
+        "relational": published,
+    }.items():
+        evals = analyze.evaluations(folder / "runs.zip")
+        last = evals[(evals["env_id"] == ENVS["empty"]) & (evals["step"] == evals["step"].max())]
+        for arm, own in last.groupby("arm"):
+            looks = own.groupby("domain")["return"].agg(median_and_range)
+            rows.append({"Input": features, "Encoder": name_of(arm)} | looks.to_dict())
+    return DataFrame(rows)
+
+
+def precision(published: Path, _report: Path) -> DataFrame:
+    """Its runs in bf16 are those of the suite `paper`."""
+    zips = [published / "runs.zip", published.with_name("paper") / "runs.zip"]
+    runs = [x for x in analyze.load(*zips) if x.env_id == ENVS["empty"] and "cnn" not in x.arm]
+    analyze.label_arms(runs, ["ppo_gnn_domain=bf16"])
+    pairs = analyze.arm_pairs(runs, ["fp32"])
+    compared = analyze.compare(runs, pairs, primary_metrics("precision"), analyze.MARGIN)
+    return analyze.verdict_tables(compared, analyze.MARGIN)[0].drop(columns="Where")
+
+
+def tuning(published: Path, _report: Path) -> DataFrame:
+    scores = analyze.scores(published / "runs.zip")
+    final = scores.query("metric == 'final_performance' and env_id == 'all'")
+    means = final.groupby("arm")["value"].mean()
+    rows = []
+    for name, method in METHODS.items():
+        tried = [f"{value}: {means[f'{name}-{value}']:.3f}" for value in method.tried]
+        rows.append((name, method.flag, *tried, str(method.chosen)))
+    return DataFrame(rows, columns=["Recipe", "Flag", "Weak", "Medium", "Strong", "Chosen"])
+
+
+def sequence(published: Path, _report: Path) -> DataFrame:
+    return analyze.sequence_table(analyze.load(published / "runs.zip"))
+
+
+MAKERS = {x.__name__: x for x in (zoo, encoders, cells, invariance, precision, tuning, sequence)}

@@ -110,6 +110,10 @@ def report(root, *flags, figures=False):
     return SimpleNamespace(out=out, text=(out / "report.md").read_text(encoding="utf-8"), **tables)
 
 
+def from_returns(scores):
+    return scores[~scores["metric"].str.startswith("success_")]
+
+
 def drawn(root, *flags):
     """The report's figures by name, built but not saved."""
     figures = {}

@@ -4,6 +4,8 @@ A suite of tools/sweep/suites.py:
     python tools/reproduce.py paper
 Your own script, with its flags:
     python tools/reproduce.py --script mine.py --seeds 1-10 -- --heads 4
+Your own script on the sequence of tasks, beside the published methods:
+    python tools/reproduce.py sequence --script mine.py
 Every combination of some flags' values:
     python tools/reproduce.py --script mine.py --grid gamma=0.9,0.99 --grid norm-adv=true,false
 As a Slurm job array:
@@ -34,10 +36,15 @@ from sweep import failures, pack
 from sweep.grid import Combination, clash, combinations, parse_axis
 from sweep.launch import Job, default_workers, run_locally, run_on_slurm, slurm_logs
 from sweep.own_modules import own_modules
-from sweep.suites import SUITES, Entry, analysis_flags, design_of
+from sweep.suites import SEQUENCE_FLAGS, SUITES, Entry, analysis_flags, design_of
 from variants.stamp import release_of
 
-ROOT = Path(__file__).resolve().parent.parent
+TOOLS = Path(__file__).resolve().parent
+ROOT = TOOLS.parent
+PUBLISHED_SEQUENCE = [  # in a checkout, or installed
+    *ROOT.glob("docs/results/sequence/runs.zip"),
+    *TOOLS.glob("sequence/runs.zip"),
+]
 sys.path.append(str(ROOT))  # for analyze.py
 MAX_RUNS = 10_000
 MAX_SEED = 2**32 - 1
@@ -77,11 +84,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("suite", nargs="?", choices=SUITES)
-    what.add_argument("--script", type=user_path, help="sweep this script; its flags go after --")
-
     add = parser.add_argument
+    add("suite", nargs="?", choices=SUITES)
+    add("--script", type=user_path, help="sweep this script; its flags go after --")
     add("--seeds", type=seed_list, help="such as 1-10 or 1,3,8 (default: the suite's, or 1-5)")
     add("--only", action="append", metavar="LABEL", help="run this entry of the suite; repeatable")
     add(
@@ -145,6 +150,16 @@ def chosen_entries(args: argparse.Namespace) -> dict[Entry, list[int]]:
     }
 
 
+def join_the_sequence(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """A sweep with the suite's flags and seeds, whose report takes in the published runs."""
+    if args.suite != "sequence":
+        parser.error(f"--script goes with the suite `sequence` or with none, not with {args.suite}")
+    args.flags = [*SEQUENCE_FLAGS.split(), *args.flags]
+    args.seeds = args.seeds or design_of("sequence").seeds_of("")
+    args.published = [*map(str, PUBLISHED_SEQUENCE), *analysis_flags("sequence")]
+    args.suite = None
+
+
 def parse_args() -> argparse.Namespace:
     parser = make_parser()
     argv = sys.argv[1:]
@@ -152,6 +167,11 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_args(argv[:cut])
     args.flags = [flag for flag in argv[cut + 1 :] if flag != "--resume-edited"]
     args.resume_edited = args.resume_edited or "--resume-edited" in argv  # it renames no folder
+    if not args.suite and not args.script:
+        parser.error("name a suite, or give --script")
+    args.published = []
+    if args.suite and args.script:
+        join_the_sequence(parser, args)
     args.entries = chosen_entries(args)
     args.seeds = args.seeds or max(args.entries.values(), key=len, default=seed_list("1-5"))
     args.out = args.out or Path("runs", args.suite or args.script.stem)
@@ -297,7 +317,8 @@ def analysis_command(args: argparse.Namespace) -> list[str]:
         held = pack.held(args.pack)  # each run is read once, and from the zip if it is there
         folders = sorted(config.parent for config in args.out.rglob("config.json"))
         paths = [args.pack, *(folder for folder in folders if folder.name not in held)]
-    command = [sys.executable, ROOT / "analyze.py", *paths, "--out", args.out / "report"]
+    command = [sys.executable, ROOT / "analyze.py", *paths, *args.published]
+    command += ["--out", args.out / "report"]
     is_whole = not (args.only or args.flags or args.grid)  # a part may lack an arm or a score
     if args.suite and is_whole:
         command += analysis_flags(args.suite)

@@ -152,7 +152,8 @@ def test_a_run_whose_evaluations_stop_keeps_what_needs_no_more(tmp_path):
     scores = {"A": [0, 0.5, 0.4, None, None], "B": [0, 0.2, 0.6, None, None]}
     folder = task_run(tmp_path, scores=scores)
     edit(folder / "config.json", replacing(b'"eval_episodes": 4', b'"eval_episodes": 0'))
-    assert scores_of(folder) == {("B", "transfer"): 0.2, ("all", "transfer"): 0.2}
+    kept = {"transfer": 0.2, "success_transfer": 0}
+    assert scores_of(folder) == {(task, x): kept[x] for task in ("B", "all") for x in kept}
     result = report(tmp_path)
     assert "for want of evaluations" in result.text and len(result.paper_tests) == 4
 

@@ -11,7 +11,16 @@ from pytest import approx
 
 import analyze
 from harness import contents
-from madeup import add_heldout, add_metrics, domain_run, edit_config, load_runs, report, task_run
+from madeup import (
+    add_heldout,
+    add_metrics,
+    domain_run,
+    edit_config,
+    from_returns,
+    load_runs,
+    report,
+    task_run,
+)
 
 ROOT = Path(analyze.__file__).parent
 NOISE = [0, 0.02, 0.01]
@@ -228,7 +237,7 @@ def test_held_out_tasks_stand_apart_from_the_trained_ones(tmp_path):
 
     held = after.scores["env_id"] == "C"
     assert after.scores[~held].values.tolist() == before.scores.values.tolist()
-    assert after.scores[held].values.tolist() == [
+    assert from_returns(after.scores[held]).values.tolist() == [
         ["cnn_task", 1, "C", "heldout_return", approx(0.3)],
         ["cnn_task", 2, "C", "heldout_return", approx(0.6)],
     ]

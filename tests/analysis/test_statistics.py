@@ -11,11 +11,12 @@ from pytest import approx
 from scipy import special, stats
 
 import analyze
-from madeup import domain_run, load_runs, report, task_run
+from madeup import domain_run, from_returns, load_runs, report, task_run
 
 
 def metrics(result, env_id):
-    return result.scores[result.scores["env_id"] == env_id].set_index("metric")["value"].to_dict()
+    scores = from_returns(result.scores)
+    return scores[scores["env_id"] == env_id].set_index("metric")["value"].to_dict()
 
 
 def two_sided(t, df):

@@ -13,7 +13,7 @@ SETTINGS = {"count_bonus", "objects", "small_cnn", "text"}  # each makes onehot 
 
 def is_refused(pair):
     encoders = pair & {*GRAPH_ENCODERS, "small_cnn"}
-    forgets_its_memory = "memory" in pair and pair & {"ewc", "replay"}
+    forgets_its_memory = "memory" in pair and pair & {"ewc", "replay", "reservoir"}
     return len(encoders) == 2 or forgets_its_memory or "pixels" in pair and pair & SETTINGS
 
 

@@ -12,6 +12,7 @@ import torch
 from minigrid.core import constants
 from minigrid.core.grid import Grid
 from minigrid.wrappers import RGBImgPartialObsWrapper
+from scipy import stats
 
 import recipe
 from faults import at, kill
@@ -32,7 +33,9 @@ from samples import gradients, random_views, rollout
 
 FITS = {
     "replay": "task",
+    "reservoir": "task",
     "ewc": "task",
+    "l2": "task",
     "shrink_perturb": "ppo",
     "attention": "gnn",
     "edge_index": "gnn",
@@ -93,6 +96,9 @@ def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name):
         ("replay", "replay_size", 0),
         ("replay", "replay_batch", 10_001),
         ("replay", "replay_coef", np.nan),
+        ("reservoir", "reservoir_size", 0),
+        ("reservoir", "reservoir_coef", -1),
+        ("l2", "l2_coef", np.nan),
         ("ewc", "ewc_coef", -1),
         ("ewc", "ewc_decay", 1.1),
         ("shrink_perturb", "perturb", 1.1),
@@ -107,8 +113,10 @@ def test_a_bad_flag_is_refused_by_name(make, name, flag, value):
         variant.check_args(variant.Args(**{flag: value}))
 
 
-# ==== replay and ewc ==============================================================================
-@pytest.mark.parametrize(("name", "strong"), [("replay", 10), ("ewc", 1e6)])
+# ==== Against forgetting ==========================================================================
+@pytest.mark.parametrize(
+    ("name", "strong"), [("replay", 10), ("reservoir", 30), ("ewc", 1e6), ("l2", 1e3)]
+)
 def test_the_first_tasks_policy_moves_less_during_the_second(make, tmp_path, name, strong):
     variant = make(name, "ppo_gnn_task")
     views = random_views(variant, tiny(variant)[1])
@@ -142,6 +150,48 @@ def test_the_replay_memory_is_bounded_and_holds_each_tasks_own_views(make, tmp_p
     assert first_step == 96  # the first update with another task to remember
 
 
+def test_every_step_is_equally_likely_to_be_in_the_reservoir(make):
+    variant = make("reservoir", "ppo_cnn_task")
+    reservoir = variant.Agent(variant.Args(reservoir_size=20_000, view_size=3)).reservoir
+    torch.manual_seed(0)
+    for task, earlier, count in (0, 0, 10), (1, 10, 30), (2, 40, 60):
+        reservoir.task = task
+        steps = torch.arange(earlier, earlier + count, dtype=torch.uint8)
+        reservoir.add(steps[:, None, None, None].expand(-1, 3, 3, 3), earlier)
+
+    kept = reservoir.views[:, 0, 0, 0].long()
+    assert stats.chisquare(kept.bincount(minlength=100)).pvalue > 0.001
+    assert reservoir.tasks.equal((kept >= 10).long() + (kept >= 40))
+
+
+def test_the_reservoir_keeps_the_policy_with_which_each_visit_ended(make, tmp_path):
+    variant = make("reservoir", "ppo_cnn_task")
+    flags = "--reservoir-size 60 --keep-checkpoints --eval-episodes 0 --norm-adv".split()
+    train(variant, tmp_path / "run", *flags)
+    last = variant.load_agent(tmp_path / "run")
+    reservoir = last.reservoir
+    for task, step in enumerate((64, 128, 192)):
+        then = variant.load_agent(tmp_path / "run", f"checkpoints/{step}.pt")
+        rows = reservoir.tasks == task
+        assert rows.any()
+        policies = then(reservoir.views[rows])[0].softmax(1)
+        torch.testing.assert_close(reservoir.policies[rows], policies, rtol=0, atol=1e-3)
+
+    assert reservoir.loss(last, 100) > 0
+    reservoir.tasks.fill_(reservoir.task)  # the current task is free to change
+    assert reservoir.loss(last, 100) == 0
+
+
+@pytest.mark.parametrize(("flag", "step"), [("--no-l2-init", 128), ("--l2-init", 0)])
+def test_l2_anchors_at_the_last_switch_or_at_the_start(make, tmp_path, flag, step):
+    variant = make("l2", "ppo_cnn_task")
+    flags = "--task-steps 128 --total-timesteps 192 --eval-episodes 0 --keep-checkpoints".split()
+    train(variant, tmp_path / "run", flag, *flags)
+    anchored = variant.load_agent(tmp_path / "run", f"checkpoints/{step}.pt")
+    assert variant.load_agent(tmp_path / "run").l2_anchor.equal(flat(anchored))
+    assert min(at for at, loss in scalars(tmp_path / "run")["losses/l2"] if loss) == step + 32
+
+
 def test_each_switch_adds_a_fisher_matrix_of_unit_trace(make):
     variant = make("ewc", "ppo_cnn_task")
     args = variant.Args(ewc_decay=0.5, view_size=3)
@@ -171,7 +221,7 @@ def test_each_switch_adds_a_fisher_matrix_of_unit_trace(make):
     assert agent.fisher.sum() == pytest.approx(0.75, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["ewc", "replay", "shrink_perturb"])
+@pytest.mark.parametrize("name", ["ewc", "l2", "replay", "reservoir", "shrink_perturb"])
 def test_a_method_waits_for_the_switch_however_often_it_is_evaluated(make, tmp_path, name):
     flags = "--task-steps 128 --total-timesteps 192 --eval-episodes 0 --keep-checkpoints".split()
     train(make(name, "ppo_cnn_task"), tmp_path / "variant", *flags)

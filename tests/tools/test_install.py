@@ -57,7 +57,7 @@ def call(*command, **options):
 def test_an_install_gives_every_command(tmp_path):
     source = tmp_path / "source"
     site = tmp_path / "site"
-    for folder in "tools", "recipes":
+    for folder in "tools", "recipes", "docs/results/sequence":
         shutil.copytree(ROOT / folder, source / folder)
     for path in *ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE":
         shutil.copy(path, source)
@@ -78,6 +78,7 @@ def test_an_install_gives_every_command(tmp_path):
     assert config(tmp_path / "first")["modules"] == {}
     assert "switched" in command("mp-ppo-evaluate first")
     command("mp-ppo-recipe make small_cnn+text ppo_cnn_domain.py --out mine.py")
+    assert "sequence/runs.zip" in command("mp-ppo-reproduce sequence --script mine.py --dry-run")
     assert "report.md" in command(f"mp-ppo-reproduce --script mine.py --seeds 1 -- {flags}")
 
 

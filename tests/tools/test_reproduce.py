@@ -57,6 +57,9 @@ def causes(message):
         ("cells", 18),
         ("zoo", 70),
         ("encoders", 120),
+        ("tuning --seeds 2", 15),
+        ("sequence", 110),
+        ("precision", 20),
         ("smoke", 8),
     ],
 )
@@ -86,6 +89,27 @@ def test_a_whole_suite_is_analysed_by_its_fixed_measures(command, capsys, more, 
     command(f"graphs --dry-run {more}")
     fixed = "--primary area --baseline none-flatten --baseline none-mean\n"
     assert capsys.readouterr().out.endswith(fixed) == is_fixed
+
+
+def test_a_script_joins_the_published_sequence(command, capsys):
+    command("sequence --script mine.py --dry-run -- --gamma 0.9")
+    *runs, analysis = capsys.readouterr().out.splitlines()
+    assert len(runs) == 10
+    assert all(f"mine.py {suites.SEQUENCE_FLAGS} --gamma 0.9 --seed" in run for run in runs)
+    assert f"runs/mine {ROOT}/docs/results/sequence/runs.zip" in analysis
+    assert "--baseline fine-tuning" in analysis
+
+    assert command("paper --script mine.py") == 2
+    assert "not with paper" in capsys.readouterr().err
+
+
+def test_only_a_run_that_was_trained_in_one_go_gets_its_minutes(command):
+    Path("fail-2").write_text("")
+    command("--script mine.py --seeds 1-2")
+    Path("fail-2").unlink()
+    command("--script mine.py --seeds 1-2")
+    whole, resumed = ((folder / "finished").read_text() for folder in finished())
+    assert 0 <= float(whole) < 1 and resumed == ""
 
 
 def test_the_sb3_suite_has_that_librarys_defaults(monkeypatch):

@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,12 +23,18 @@ FRESH_STARTS = 3  # or a run that is longer than a Slurm job would start again f
 SQUEUE_TRIES = 60  # five minutes
 
 
+def childrens_seconds() -> float:
+    """The CPU time of all processes that have been waited for. On Windows it stays 0."""
+    return os.times().children_user + os.times().children_system
+
+
 @dataclass
 class Job:
     script: Path
     flags: list[str]
     run_dir: Path
     is_resumable: bool = True
+    is_fresh: bool = False  # whether this attempt began at step 0
 
     @property
     def command(self) -> list[str]:
@@ -64,6 +70,7 @@ class Job:
     def start(self, **variables: str) -> subprocess.Popen:
         if not (self.is_resumable or self.finished) and (self.run_dir / "checkpoint.pt").exists():
             self.set_aside()
+        self.is_fresh = not (self.run_dir / "checkpoint.pt").exists()
         self.note(ATTEMPT + shlex.join(self.command))
         with open(self.log, "ab") as log:
             return subprocess.Popen(
@@ -74,11 +81,20 @@ class Job:
                 env=os.environ | LOG_VARIABLES | variables,
             )
 
+    def status(self, wait: Callable[[], int | None]) -> int | None:
+        """A run that was trained in one go gets its minutes of CPU time, in the file `finished`."""
+        before = childrens_seconds()
+        status = wait()
+        seconds = childrens_seconds() - before
+        if status is not None:
+            self.note(f"{EXIT}{status}")
+        if status == 0 and seconds and self.is_fresh and self.finished:
+            (self.run_dir / "finished").write_text(f"{seconds / 60:.3f}\n")
+        return status
+
     def __call__(self) -> None:
         """What a Slurm task does."""
-        status = self.start().wait()
-        self.note(f"{EXIT}{status}")
-        if status:
+        if self.status(self.start().wait):
             raise RuntimeError(f"the run failed; see {self.log}")
 
     def checkpoint(self) -> Any:
@@ -123,8 +139,7 @@ def run_locally(jobs: list[Job], workers: int) -> Generator[Job]:
         while waiting or running:
             ended = []
             for worker, (job, process) in list(running.items()):
-                if process.poll() is not None:
-                    job.note(f"{EXIT}{process.returncode}")
+                if job.status(process.poll) is not None:
                     ended.append(job)
                     del running[worker]
 

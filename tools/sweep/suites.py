@@ -5,6 +5,13 @@ All of it is fixed before a suite's first run. docs/results.md says how the seed
 
 from typing import NamedTuple
 
+
+class Method(NamedTuple):
+    flag: str
+    tried: tuple[float, ...]
+    chosen: float
+
+
 ENVS = {
     "empty": "MiniGrid-Empty-8x8-v0",
     "door": "MiniGrid-GoToDoor-8x8-v0",
@@ -32,6 +39,21 @@ ROOMS = {  # a task that is trained, and a larger or fuller one that is only eva
     "key": ("MiniGrid-DoorKey-6x6-v0", "MiniGrid-DoorKey-8x8-v0"),
     "words": ("BabyAI-GoToLocalS6N3-v0", "BabyAI-GoToLocalS8N7-v0"),
 }
+SEQUENCE = {  # each visit is long enough to learn its task alone
+    "MiniGrid-DoorKey-5x5-v0": 50_000,
+    "MiniGrid-LavaGapS7-v0": 50_000,
+    "MiniGrid-KeyCorridorS3R1-v0": 50_000,
+    "MiniGrid-MultiRoom-N2-S4-v0": 30_000,
+    "MiniGrid-Unlock-v0": 70_000,
+}
+METHODS = {  # a recipe's flag, the values that were tried, and the one with the best final return
+    "l2": Method("--l2-coef", (0.01, 0.1, 1), 0.01),
+    "ewc": Method("--ewc-coef", (100, 1000, 10_000), 1000),
+    "shrink_perturb": Method("--perturb", (0.02, 0.1, 0.5), 0.02),
+    "replay": Method("--replay-coef", (0.1, 1, 10), 0.1),
+    "reservoir": Method("--reservoir-coef", (0.1, 1, 10), 1),
+}
+SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
 SOLVER = "text+count_bonus+fast_walls"
 GNN = ("gnn",)
 
@@ -83,6 +105,31 @@ def contenders(label: str) -> list[Entry]:
     ]
 
 
+def schedule_flags(env_ids: list[str]) -> str:
+    steps = [SEQUENCE[env_id] for env_id in env_ids]
+    flags = f"--env-ids {' '.join(env_ids)} --task-steps {' '.join(map(str, steps))}"
+    return f"{flags} --total-timesteps {sum(steps)} --phase-steps 10000 --eval-episodes 16"
+
+
+def sequence_entries() -> list[Entry]:
+    whole = f"{SEQUENCE_FLAGS} --exp-name"
+    entries = [Entry("fine-tuning", "task", f"{whole} fine-tuning", SEQUENCE_AGENT, GNN)]
+    for name, method in METHODS.items():
+        flags = f"{whole} {name} {method.flag} {method.chosen}"
+        entries.append(Entry(name, "task", flags, f"{SEQUENCE_AGENT}+{name}", GNN))
+    for env_id in SEQUENCE:
+        flags = f"{schedule_flags([env_id])} --exp-name alone"
+        entries.append(Entry(env_id.split("-")[1], "task", flags, SEQUENCE_AGENT, GNN))
+    return entries
+
+
+def tuning_entry(name: str, value: float) -> Entry:
+    """On the sequence's first three tasks."""
+    label = f"{name}-{value}"
+    flags = f"{schedule_flags(list(SEQUENCE)[:3])} --exp-name {label} {METHODS[name].flag} {value}"
+    return Entry(label, "task", flags, f"{SEQUENCE_AGENT}+{name}", GNN)
+
+
 def cells_forms(env: str) -> list[Entry]:
     flags = f"--env-id {ENVS[env]} --exp-name"
     return [
@@ -104,6 +151,7 @@ SB3 = (
     "--max-grad-norm 0.5 --norm-adv --features scaled"
 )
 CONTINUAL = f"{TASKS} --total-timesteps 420000 --observe-mission --features onehot"
+SEQUENCE_FLAGS = schedule_flags(list(SEQUENCE))
 SMOKE = "--total-timesteps 3000 --phase-steps 1000 --eval-episodes 2"
 
 SUITES = {
@@ -114,6 +162,7 @@ SUITES = {
         Entry("tasks", "task", TASKS),
     ],
     "retraining": [unswitched("empty", "ids", mission=False)],
+    "precision": [Entry("fp32", "domain", f"{EMPTY} --precision fp32 --exp-name fp32", "", GNN)],
     "sb3": [
         Entry("empty", "domain", f"{EMPTY} {SB3}"),
         Entry("door", "domain", f"{DOOR} {SB3}"),
@@ -141,6 +190,8 @@ SUITES = {
     "cells": [entry for env in ENVS for entry in cells_forms(env)],
     "zoo": [zoo_row(env_id, steps) for env_id, steps in ZOO_STEPS.items()],
     "encoders": [entry for label in ROOMS for entry in contenders(label)],
+    "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
+    "sequence": sequence_entries(),
     "smoke": [
         Entry("smoke", "domain", SMOKE),
         Entry("smoke", "task", SMOKE),
@@ -153,22 +204,30 @@ MARGIN = 0.05  # in units of return: two arms that are shown to be closer are eq
 
 
 class Design(NamedTuple):
-    seeds: int = 5  # they count from 1
+    seeds: int = 5
     seeds_by_label: dict[str, int] = {}  # for the entries that have another number
     baselines: tuple[str, ...] = ()  # by default, the CNN
     primary: tuple[str, ...] = ()  # by default, the measures of the suite's claims
+    first_seed: int = 1
 
     def seeds_of(self, label: str) -> list[int]:
-        return list(range(1, self.seeds_by_label.get(label, self.seeds) + 1))
+        return [self.first_seed + i for i in range(self.seeds_by_label.get(label, self.seeds))]
 
 
 DESIGNS = {
     "paper": Design(20, {"tasks": 10}),
+    "precision": Design(20, primary=("late_return", "area")),
     "graphs": Design(10, baselines=("none-flatten", "none-mean")),
     "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task")),
     "cells": Design(3),
     "encoders": Design(
         10, baselines=("objects",), primary=("area", "heldout_return", "switch_gap", "unseen_gap")
+    ),
+    "tuning": Design(2, first_seed=101),
+    "sequence": Design(
+        10,
+        baselines=("fine-tuning",),
+        primary=("final_performance", "forgetting", "forward_transfer"),
     ),
     "smoke": Design(2),
 }
