@@ -1426,7 +1426,7 @@ def sequence_table(runs: list[Run]) -> DataFrame:
         )
         seeds = scores.pivot_table("value", ["metric", "seed"], "env_id").dropna().mean(axis=1)
         row = {columns[name]: mean_and_sd(values) for name, values in seeds.groupby("metric")}
-        name = f"each task alone ({own[0].settings['exp_name']})"
+        name = f"{own[0].settings['exp_name']}: each task by itself"
         rows.append({"Arm": name, "Seeds": str(len(seeds) // 2)} | row)
     return DataFrame(
         rows, columns=["Arm", "Seeds", *columns.values(), "Minutes"], dtype=object

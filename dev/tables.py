@@ -90,7 +90,9 @@ def invariance(published: Path, _report: Path) -> DataFrame:
 def precision(published: Path, _report: Path) -> DataFrame:
     """Its runs in bf16 are those of the suite `paper`."""
     zips = [published / "runs.zip", published.with_name("paper") / "runs.zip"]
-    runs = [x for x in analyze.load(*zips) if x.env_id == ENVS["empty"] and "cnn" not in x.arm]
+    runs, _ = analyze.read_runs(zips)
+    runs = [x for x in runs if x.env_id == ENVS["empty"] and x.config["encoder"] == "gnn"]
+    analyze.name_arms(runs, ())
     analyze.label_arms(runs, ["ppo_gnn_domain=bf16"])
     pairs = analyze.arm_pairs(runs, ["fp32"])
     compared = analyze.compare(runs, pairs, primary_metrics("precision"), analyze.MARGIN)

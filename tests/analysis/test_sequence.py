@@ -77,7 +77,7 @@ def test_the_report_leads_with_the_table_and_compares_only_the_methods(tmp_path)
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
         ["fine", "1", "0.550", "0.000", "0.600", "0.375", "2.5"],
         ["mine", "1", "0.550", "0.000", "0.600", "-", "-"],
-        ["each task alone (alone)", "2", "0.550 ± 0.071", "0.000 ± 0.000", "-", "-", "-"],
+        ["alone: each task by itself", "2", "0.550 ± 0.071", "0.000 ± 0.000", "-", "-", "-"],
     ]
     assert "mine has no forward transfer" in result.text
     assert set(result.comparisons["arm_a"] + " " + result.comparisons["arm_b"]) == {"mine fine"}
