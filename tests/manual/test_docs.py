@@ -94,7 +94,7 @@ def test_each_column_and_metric_is_documented(tmp_path):
     domain_run(tmp_path), task_run(tmp_path)
     result = report(tmp_path)
     headers = [",".join(table) for table in (result.scores, result.comparisons, result.paper_tests)]
-    for name in [*headers, *result.scores["metric"]]:
+    for name in [*headers, *result.scores["metric"].str.removeprefix("success_")]:
         assert f"`{name}`" in page("analysis.md")
     script = importlib.import_module(NAMES[0])
     for header in script.LOGS.values():

@@ -56,8 +56,10 @@ def test_a_released_folder(evaluate, name):
 
 
 def test_another_look_and_another_room(evaluate, folder, tmp_path):
-    same = evaluate(folder, "--relabel", "key:ball")  # Empty has no key
-    assert same["return"][0] == same["return"][1] != logged(folder)["return"][1]
+    many = ["--episodes", 64]  # a young agent acts otherwise in only a few
+    usual = evaluate(folder, *many)
+    same = evaluate(folder, *many, "--relabel", "key:ball")  # Empty has no key
+    assert same["return"][0] == same["return"][1] != usual["return"][1]
 
     rows = evaluate(folder, "--env-ids", "MiniGrid-GoToDoor-5x5-v0", "--video", tmp_path / "gifs")
     assert set(rows["env_id"]) == {"MiniGrid-GoToDoor-5x5-v0"}
