@@ -1,8 +1,8 @@
-# Checksum of the release: plain 11c88248
+# Checksum of the release: plain adc57a42
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
-#     "numpy>=2", "tyro>=1.0", "tensorboard>=2.18", "tqdm>=4.66", "pillow>=10", "filelock>=3.14"]
+#     "numpy>=2", "tyro>=1.0", "tensorboard>=2.18", "tqdm>=4.66", "pillow>=10", "filelock>=3.21"]
 # ///
 """PPO with a CNN encoder (the baseline) on MiniGrid tasks that take turns.
 
@@ -884,11 +884,12 @@ def own_modules() -> dict[str, bytes]:
     """The loaded files that are neither Python's nor a package's, by their import paths."""
     found = {}
     library = sysconfig.get_path("stdlib") + os.sep
+    generated = ("sitecustomize", "__mp_main__", "_remote_module_non_scriptable")
     for name, module in sorted(sys.modules.items()):
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
         is_installed = {"site-packages", "dist-packages"} & set(file.parts)
         is_pythons = str(file).startswith(library)
-        is_known = name.partition(".")[0] in (*PACKAGES, "mp_ppo", "sitecustomize", "__mp_main__")
+        is_known = name.partition(".")[0] in (*PACKAGES, "mp_ppo", *generated)
         if file.suffix == ".py" and file != SCRIPT and not (is_installed or is_pythons or is_known):
             ending = "/__init__.py" if file.stem == "__init__" else ".py"
             found[name.replace(".", "/") + ending] = file.read_bytes()
