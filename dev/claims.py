@@ -86,7 +86,7 @@ def judge(claim: Claim, scores: DataFrame, comparisons: DataFrame) -> Row:
     where = {"env_id": env_of(claim), "metric": claim.metric}
     arms = [name_of(arm) for arm in (claim.arm, claim.against) if isinstance(arm, str)]
     samples = [rows_of(scores, arm=arm, **where) for arm in arms]
-    planned = design_of(claim.suite).seeds_of(claim.label)
+    planned = design_of(claim.suite).planned_seeds()
     if extra := {seed for sample in samples for seed in sample["seed"]} - set(planned):
         raise ValueError(f"seed {min(extra)} of {claim.suite} is not one that suites.py fixes")
 

@@ -130,7 +130,7 @@ def complaint(args: argparse.Namespace) -> str | None:
 
     runs = len(args.seeds)
     if args.suite:
-        runs = sum(len(seeds) * len(entry.encoders) for entry, seeds in args.entries.items())
+        runs *= sum(len(entry.encoders) for entry in args.entries)
     runs *= math.prod(len(axis.values) for axis in args.grid)
     if runs > MAX_RUNS:
         return f"that makes {runs:,} runs; the limit is {MAX_RUNS:,} runs at a time"
@@ -141,21 +141,16 @@ def complaint(args: argparse.Namespace) -> str | None:
     return clash(args.grid, args.flags)
 
 
-def chosen_entries(args: argparse.Namespace) -> dict[Entry, list[int]]:
-    """The suite's entries that are to run, each with its seeds."""
-    return {
-        entry: args.seeds or design_of(args.suite).seeds_of(entry.label)
-        for entry in SUITES.get(args.suite, [])
-        if not args.only or entry.label in args.only
-    }
+def chosen_entries(args: argparse.Namespace) -> list[Entry]:
+    entries = SUITES.get(args.suite, [])
+    return [entry for entry in entries if not args.only or entry.label in args.only]
 
 
 def join_the_sequence(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    """A sweep with the suite's flags and seeds, whose report takes in the published runs."""
+    """A sweep with the suite's flags, whose report takes in the published runs."""
     if args.suite != "sequence":
         parser.error(f"--script goes with the suite `sequence` or with none, not with {args.suite}")
     args.flags = [*SEQUENCE_FLAGS.split(), *args.flags]
-    args.seeds = args.seeds or design_of("sequence").seeds_of("")
     args.published = [*map(str, PUBLISHED_SEQUENCE), *analysis_flags("sequence")]
     args.suite = None
 
@@ -169,11 +164,11 @@ def parse_args() -> argparse.Namespace:
     args.resume_edited = args.resume_edited or "--resume-edited" in argv  # it renames no folder
     if not args.suite and not args.script:
         parser.error("name a suite, or give --script")
+    args.seeds = args.seeds or design_of(args.suite).planned_seeds()
     args.published = []
     if args.suite and args.script:
         join_the_sequence(parser, args)
     args.entries = chosen_entries(args)
-    args.seeds = args.seeds or max(args.entries.values(), key=len, default=seed_list("1-5"))
     args.out = args.out or Path("runs", args.suite or args.script.stem)
     if problem := complaint(args):
         parser.error(problem)
@@ -194,7 +189,6 @@ class Variant(NamedTuple):
     script: Path  # where the snapshot lies
     source: bytes
     modules: dict[str, bytes]  # by path, relative to the script's folder
-    seeds: list[int]
 
 
 def fingerprint(*parts: object) -> str:
@@ -221,13 +215,12 @@ def plan_seeds(args: argparse.Namespace, variants: list[Variant]) -> Plan:
 
     for seed in args.seeds:  # seed by seed, so that a part is a whole small study
         for variant in variants:
-            if seed in variant.seeds:
-                flags = [*variant.flags, "--seed", str(seed)]
-                job = Job(variant.script, flags, args.out / f"{variant.name}__{seed}")
-                if needs_trust(variant.source):
-                    job.flags += ["--resume-edited"] if args.resume_edited else []
-                    job.is_resumable = args.resume_edited
-                plan.jobs.append(job)
+            flags = [*variant.flags, "--seed", str(seed)]
+            job = Job(variant.script, flags, args.out / f"{variant.name}__{seed}")
+            if needs_trust(variant.source):
+                job.flags += ["--resume-edited"] if args.resume_edited else []
+                job.is_resumable = args.resume_edited
+            plan.jobs.append(job)
     return plan
 
 
@@ -246,7 +239,7 @@ def suite_variants(args: argparse.Namespace, entry: Entry, encoder: str) -> Iter
             name += f"-{fingerprint(extra)}"
         flags = [*entry.flags.split(), *extra]
         modules = own_modules(original, source, flags)
-        yield Variant(name, flags, script, source, modules, args.entries[entry])
+        yield Variant(name, flags, script, source, modules)
 
 
 def plan_suite(args: argparse.Namespace) -> Plan:
@@ -264,7 +257,7 @@ def sweep_variant(args: argparse.Namespace, source: bytes, combination: Combinat
     code = [source, *modules.items()]
     name = folder_name(args.script.stem, combination.label, fingerprint(*code, flags))
     script = args.out / "scripts" / fingerprint(*code) / args.script.name
-    return Variant(name, flags, script, source, modules, args.seeds)
+    return Variant(name, flags, script, source, modules)
 
 
 def plan_sweep(args: argparse.Namespace) -> Plan:

@@ -99,12 +99,12 @@ def test_each_runs_episodes_are_counted(tmp_path, study):
 
 def test_a_claim_about_spread_compares_the_sds(tmp_path, study):
     for name, step in {"ppo_cnn_task": 0.02, "ppo_gnn_task": 0.002}.items():
-        for seed in range(1, 11):
-            level = 0.5 + step * (seed - 5.5)
+        for seed in range(1, 21):
+            level = 0.5 + step * (seed - 10.5)
             task_run(tmp_path / "runs", name, seed, {"A": [level] * 7, "B": [level] * 7})
     row = study("paper").set_index("claim").loc["The GNN varies less between runs"]
     assert (row["estimate"], row["verdict"], row["holds"]) == (
-        pytest.approx(-0.018 * 3.02765),
+        pytest.approx(-0.018 * 5.91608),
         "differs",
         "yes",
     )

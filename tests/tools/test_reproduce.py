@@ -46,9 +46,9 @@ def causes(message):
 @pytest.mark.parametrize(
     ("suite", "count"),
     [
-        ("paper", 140),
+        ("paper", 160),
         ("paper --seeds 1-5", 40),
-        ("paper --only tasks --only empty", 60),
+        ("paper --only tasks --only empty", 80),
         ("retraining", 10),
         ("sb3", 30),
         ("graphs", 40),

@@ -205,17 +205,16 @@ MARGIN = 0.05  # in units of return: two arms that are shown to be closer are eq
 
 class Design(NamedTuple):
     seeds: int = 5
-    seeds_by_label: dict[str, int] = {}  # for the entries that have another number
     baselines: tuple[str, ...] = ()  # by default, the CNN
     primary: tuple[str, ...] = ()  # by default, the measures of the suite's claims
     first_seed: int = 1
 
-    def seeds_of(self, label: str) -> list[int]:
-        return [self.first_seed + i for i in range(self.seeds_by_label.get(label, self.seeds))]
+    def planned_seeds(self) -> list[int]:
+        return list(range(self.first_seed, self.first_seed + self.seeds))
 
 
 DESIGNS = {
-    "paper": Design(20, {"tasks": 10}),
+    "paper": Design(20),
     "precision": Design(20, primary=("late_return", "area")),
     "graphs": Design(10, baselines=("none-flatten", "none-mean")),
     "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task")),
