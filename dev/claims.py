@@ -118,7 +118,7 @@ def table_row(claim: Claim, row: Row) -> list[str]:
         return [claim.text, "not run", measure, pair, "", progress]
 
     scores = "{arm} {value:.3f}, {against} {against_value:.3f}".format_map(row)
-    estimate = f"{row['estimate']:+.3f}"
+    estimate = f"{row['estimate']:+z.3f}"
     if not claim.spread:
         estimate += " ({ci_low:+.3f} to {ci_high:+.3f})".format_map(row)
     outcome = f"{row['verdict']}, {row['seeds']} seeds"
