@@ -19,7 +19,7 @@ import textwrap
 import warnings
 import zipfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -104,6 +104,8 @@ class Run:
     minutes: float = np.nan  # of CPU time, where a sweep has noted them
     references: dict[str, list["Run"]] = field(default_factory=dict)  # runs on each task alone
     is_reference: bool = False
+    timetables: frozenset[Any] = frozenset()  # of all the runs of its arm
+    is_cut: bool = False  # whether its episodes.csv lacks rows
 
     @property
     def experiment(self) -> str:
@@ -129,6 +131,15 @@ class Run:
         env_ids = self.flags["env_ids"] if self.experiment == "task" else [self.env_id]
         lengths = np.resize(self.flags["task_steps"] or self.flags["phase_steps"], len(env_ids))
         return np.repeat(env_ids, lengths // self.flags["phase_steps"]).tolist()
+
+    @property
+    def tasks(self) -> list[str]:
+        """Those that were trained. A run may end before its list does."""
+        return list(dict.fromkeys(self.cycle[: len(self.steps) - 1]))
+
+    @property
+    def is_sequence(self) -> bool:
+        return len(set(self.cycle)) > 1
 
     @cached_property
     def by_task(self) -> DataFrame:
@@ -242,12 +253,18 @@ def read_summaries(run: Run, files: Files) -> dict[str, DataFrame]:
         is_inside = steps.between(1, whole) & into_phase.between(0, 1)
         if not (steps.is_monotonic_increasing and is_inside.all()):
             raise ValueError("episodes.csv: a step is out of order, or outside its phase")
-        return summarise_episodes(run, episodes[steps <= total])
+        # A run counts its episodes. Without that count, a log that ends early gives it away.
+        count = run.config.get("episodes")
+        run.is_cut = steps.max() <= 0.9 * total if count is None else len(steps) < count
+        return {} if run.is_cut else summarise_episodes(run, episodes[steps <= total])
     if "summaries.json" not in files:
         return {}
 
     saved = json.loads(files["summaries.json"]())
     tables = {name: DataFrame(saved[name])[SUMMARY_COLUMNS[name]] for name in saved}
+    if "episodes" not in run.config and tables["curve"]["step"].max() <= 0.9 * whole:
+        run.is_cut = True
+        return {}
     if total < whole:
         tables.pop("deltas", None)  # its thirds cannot be cut anew
         tables["curve"] = tables["curve"][tables["curve"]["step"] <= total]
@@ -301,8 +318,8 @@ def settings_of(run: Run) -> dict[str, Any]:
     settings["script"] = run.config["script_sha256"][:8]
     if edits := run.config.get("edits"):  # a run resumed with an edit is neither version's
         settings["script"] = digest("".join([run.config["script_sha256"], *edits]).encode())[:8]
-    if modules := run.config.get("modules"):
-        settings["modules"] = digest(json.dumps(modules, sort_keys=True).encode())[:8]
+    if files := run.config.get("first_files", run.config.get("modules")):
+        settings["files"] = digest("".join(sorted(files.values())).encode())[:8]
     if run.flags.get("anneal_lr"):
         settings["anneal_lr"] = f"over {run.flags['total_timesteps']}"  # --until cannot undo that
     return settings
@@ -314,9 +331,13 @@ def read_runs(paths: Iterable[Any], until: int | None = None) -> tuple[list[Run]
     left_out = []
     seen: set[str] = set()
     for path in [Path(path).expanduser() for path in paths]:
-        if not (path.is_dir() or path.is_file() and path.suffix.lower() == ".zip"):
+        if path.parent.is_file():  # one folder of a zip
+            folders = (x for x in find_runs(path.parent, set()) if Path(x.path) == path)
+        elif path.is_dir() or path.is_file() and path.suffix.lower() == ".zip":
+            folders = (x for x in find_runs(path, seen))
+        else:
             raise FileNotFoundError(f"{path} is not a folder or a .zip file")
-        for found in find_runs(path, seen):
+        for found in folders:
             try:
                 if isinstance(found, LeftOut):
                     raise ValueError(found.reason)
@@ -346,12 +367,23 @@ def show_setting(run: Run, key: str) -> str:
     return "+".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
+def part_further(alike: list[Run]) -> None:
+    """What parts runs only beside each other. Seeds may read other files, but no two versions."""
+    files = [run.config.get("files", {}) for run in alike]
+    versions = Counter(path for path, _ in {item for own in files for item in own.items()})
+    has_both = len({run.flags.get("precision") for run in alike} - {"auto", None}) > 1
+    for run, own in zip(alike, files, strict=True):
+        if contested := [own[path] for path in sorted(own) if versions[path] > 1]:
+            hashes = [run.settings.get("files", ""), *contested]
+            run.settings["files"] = digest("".join(hashes).encode())[:8]
+        if has_both:  # both precisions were asked for, so they are to be compared
+            run.settings["precision"] = run.config["precision"]
+
+
 def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
     """An arm is named by its exp_name, and by the settings in which arms of that name differ."""
     for alike in grouped(runs, lambda run: json.dumps(run.settings, sort_keys=True)).values():
-        if len({run.flags.get("precision") for run in alike} - {"auto", None}) > 1:
-            for run in alike:  # both precisions were asked for, so they are to be compared
-                run.settings["precision"] = run.config["precision"]
+        part_further(alike)
 
     known = {key for run in runs for key in [*run.settings, *run.flags]}
     known -= {"exp_name", "experiment"}
@@ -360,12 +392,26 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
             raise ValueError(f"--pool {key} is none of {', '.join(sorted(known))}")
         for run in runs:
             run.settings.pop(key, None)
+            if key == "env_ids" and run.experiment == "task":  # references stay apart
+                run.settings["tasks"] = "several" if run.is_sequence else "one"
 
     for exp_name, namesakes in grouped(runs, lambda run: run.settings["exp_name"]).items():
         keys = varying_settings(namesakes)
         for run in namesakes:
             marks = ", ".join(f"{key}={show_setting(run, key)}" for key in keys)
             run.name = run.arm = f"{exp_name} ({marks})" if marks else exp_name
+
+    for own in grouped(runs, lambda run: run.name).values():
+        timetables = frozenset(map(timetable, own))
+        for run in own:
+            run.timetables = timetables
+
+
+def timetable(run: Run) -> tuple[int, frozenset[str], Any]:
+    """Its steps, its tasks, and when it is evaluated and switches, whatever the tasks' order."""
+    tasks = run.tasks if run.experiment == "task" else []
+    visits = frozenset(Counter(run.cycle).items()) if run.experiment == "task" else None
+    return run.steps[-1], frozenset(tasks), (run.steps[1], visits)
 
 
 def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
@@ -385,15 +431,15 @@ def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
 
 def can_be_reference(alone: Run, run: Run) -> bool:
     """Whether the two have the same encoder and settings. A method may add flags of its own."""
-    free = "exp_name script modules shortcuts env_ids task_steps total_timesteps".split()
+    free = "exp_name script files shortcuts env_ids tasks task_steps total_timesteps".split()
     is_alike = all(run.settings.get(k) == x for k, x in alone.settings.items() if k not in free)
     return is_alike and alone.config["encoder"] == run.config["encoder"] and "evals" in alone.logs
 
 
 def link_references(runs: list[Run]) -> None:
     """For forward transfer: the one arm that trains a task alone, or the one of the same code."""
-    singles = grouped([run for run in runs if len(set(run.cycle)) == 1], lambda run: run.cycle[0])
-    for run in [run for run in runs if len(set(run.cycle)) > 1]:
+    singles = grouped([run for run in runs if not run.is_sequence], lambda run: run.cycle[0])
+    for run in [run for run in runs if run.is_sequence]:
         for task in dict.fromkeys(run.cycle):
             alike = [x for x in singles.get(task, []) if can_be_reference(x, run)]
             own = [x for x in alike if x.config["script_sha256"] == run.config["script_sha256"]]
@@ -556,8 +602,8 @@ def task_scores(run: Run, values: str) -> list[Score]:
     """The metrics that the schedule defines for each task, and their means over the tasks."""
     phases = len(run.steps) - 1
     found = []
-    for task, column in run.by_task[values].items():
-        score = column.to_numpy()
+    for task in sorted(run.tasks):
+        score = run.by_task[values, task].to_numpy()
         visits = [visit for visit in visits_of(run) if visit.task == task]
         comebacks = [visit.start for visit in visits[1:]] + [phases]
         absences = [(x.end, back) for x, back in zip(visits, comebacks, strict=False)]
@@ -639,7 +685,7 @@ COMPARISON_COLUMNS = """arm_a arm_b env_id metric n_a n_b difference ci_low ci_h
 
 
 def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
-    """Each arm with each baseline of its experiment. A task's references meet only each other."""
+    """Each arm with each baseline of its experiment. Arms on one task meet only each other."""
     arms = [members[0] for members in grouped(runs, lambda run: run.name).values()]
     chosen = set()
     for name in baselines:
@@ -650,22 +696,27 @@ def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
             raise ValueError(f"--baseline {name} must name one of the arms {known}")
         chosen |= {run.name for run in named}
 
+    def kind(run: Run) -> tuple[str, str]:
+        is_alone = run.experiment == "task" and not run.is_sequence
+        return run.experiment, run.cycle[0] if is_alone else ""
+
     pairs = []
-    for own in grouped(
-        arms, lambda x: (x.experiment, x.cycle[0] if x.is_reference else "")
-    ).values():
+    for own in grouped(arms, kind).values():
         for b in [run for run in own if run.name in chosen] or own[:1]:
             pairs += [(a, b) for a in own if a is not b]
     return pairs
 
 
-def why_unlike(a: Run, b: Run) -> str:
-    """Two scores of one name measure different things if the budgets or the tasks differ."""
-    totals = [run.settings.get("total_timesteps") for run in (a, b)]
-    if totals[0] != totals[1]:
-        return f"they ran for {totals[0]} and {totals[1]} steps. --until scores both at one step"
-    if a.experiment == "task" and set(a.cycle) != set(b.cycle):
+def why_unlike(a: Run, b: Run, metric: str = "") -> str:
+    """Two scores of one name measure different things if they cover other steps or tasks."""
+    totals, tasks, windows = zip(*(zip(*x.timetables, strict=True) for x in (a, b)), strict=True)
+    if set(totals[0]) != set(totals[1]):
+        steps = " and ".join(str(max(own)) for own in totals)
+        return f"they ran for {steps} steps. --until scores both at one step"
+    if set(tasks[0]) != set(tasks[1]):
         return "they trained on different tasks"
+    if set(windows[0]) != set(windows[1]) and "final_" not in metric:
+        return "their phases or visits differ in length, so only final scores cover the same steps"
     return ""
 
 
@@ -756,7 +807,7 @@ def compare(runs: list[Run], pairs: list[Pair], primary: Sequence[str], margin: 
 
     rows = []
     for a, b in pairs:
-        judged = () if why_unlike(a, b) else primary or PRIMARY
+        judged = [metric for metric in primary or PRIMARY if not why_unlike(a, b, metric)]
         names = {"arm_a": a.arm, "arm_b": b.arm, "experiment": a.experiment}
         rows += [names | row for row in compare_arms(arms[a.name], arms[b.name], judged, margin)]
     return DataFrame(rows, columns=[*COMPARISON_COLUMNS, "experiment"]).astype({"primary": bool})
@@ -937,6 +988,8 @@ def paper_tests(runs: list[Run], pairs: list[Pair]) -> DataFrame:
     for (arm, measure), table in complete.items():
         rows += [{"arm_a": arm, "arm_b": arm} | row for row in stage_tests(table, measure)]
     for a, b in pairs:
+        if why_unlike(a, b):
+            continue
         tests = list(delta_tests(deltas, a.arm, b.arm)) if a.experiment == "domain" else []
         for arm, measure in complete:
             if a.experiment == "task" and arm == a.arm and (b.arm, measure) in complete:
@@ -1196,7 +1249,7 @@ def sweep_rows(runs: list[Run], primary: Sequence[str]) -> DataFrame:
     """The scores of arms of one exp_name, once for each flag that varies among them."""
     tables = [DataFrame(columns=["env_id", "metric"])]
     for namesakes in grouped(runs, lambda run: run.settings["exp_name"]).values():
-        for flag in set(varying_settings(namesakes)) - {"script", "modules"}:
+        for flag in set(varying_settings(namesakes)) - {"script", "files"}:
             for own in grouped(namesakes, lambda run: run.name).values():
                 family = json.dumps(own[0].settings | {flag: None}, sort_keys=True)
                 marks = {"flag": flag, "tick": show_setting(own[0], flag), "family": family}
@@ -1269,7 +1322,7 @@ def figures(runs: list[Run], primary: Sequence[str]) -> Iterator[Plot]:
     kind = runs[0].experiment
     if len(evals := gather(runs, "evals")):
         yield f"{kind}s", (domains_figure if kind == "domain" else tasks_figure)(runs, evals)
-    switching = [run for run in runs if len(set(run.cycle)) > 1]
+    switching = [run for run in runs if run.is_sequence]
     if len(effects := task_effects(switching)):
         yield "effects", effects_figure(switching, effects)
     if len(swept := sweep_rows(runs, primary)):
@@ -1388,13 +1441,25 @@ def verdict_tables(comparisons: DataFrame, margin: float) -> tuple[DataFrame, Da
     return DataFrame(verdicts), DataFrame(spreads)
 
 
+def extent(runs: list[Run]) -> str:
+    """What an arm was trained on, for a table in which arms differ in that."""
+    found = set()
+    for run in runs:
+        tasks = f" on {', '.join(sorted(map(short, run.tasks)))}" if run.is_sequence else ""
+        found.add(f"{run.steps[-1]:,} steps{tasks}")
+    return "; ".join(sorted(found))
+
+
 def score_table(runs: list[Run], primary: Sequence[str]) -> DataFrame:
     """A row for each arm and environment, a column for each of the main measures."""
     table = score_runs(runs)
     shown = [*PRIMARY, *primary, "final_return", "final_performance", "heldout_return"]
+    extents = {arm: extent(own) for arm, own in grouped(runs, lambda run: run.arm).items()}
     rows = []
     for (env_id, arm), own in table[table["metric"].isin(shown)].groupby(["env_id", "arm"]):
         row = {"Where": place(env_id), "Arm": arm, "Seeds": str(own["seed"].nunique())}
+        if len(set(extents.values())) > 1:
+            row["Trained on"] = extents[arm]
         for metric, values in own.groupby("metric", sort=False)["value"]:
             row[METRICS.get(metric, f"logged {metric}")] = mean_and_sd(values)
         rows.append(row)
@@ -1411,10 +1476,11 @@ def sequence_table(runs: list[Run]) -> DataFrame:
     }
     rows = []
     alone = {}
-    for arm, own in grouped([x for x in runs if len(set(x.cycle)) > 1], lambda x: x.arm).items():
+    for arm, own in grouped([x for x in runs if x.is_sequence], lambda x: x.arm).items():
         scores = score_runs(own).query("env_id == 'all'").groupby("metric")["value"]
         row = {columns[name]: mean_and_sd(values) for name, values in scores if name in columns}
         row["Minutes"] = f"{Series([run.minutes for run in own]).mean():.1f}".replace("nan", "-")
+        row["Trained on"] = extent(own)
         rows.append({"Arm": arm, "Seeds": str(len({run.seed for run in own}))} | row)
         if set(own[0].references) == set(own[0].cycle):
             alone[frozenset(x[0].name for x in own[0].references.values())] = own[0].references
@@ -1428,9 +1494,10 @@ def sequence_table(runs: list[Run]) -> DataFrame:
         row = {columns[name]: mean_and_sd(values) for name, values in seeds.groupby("metric")}
         name = f"{own[0].settings['exp_name']}: each task by itself"
         rows.append({"Arm": name, "Seeds": str(len(seeds) // 2)} | row)
-    return DataFrame(
-        rows, columns=["Arm", "Seeds", *columns.values(), "Minutes"], dtype=object
-    ).fillna("-")
+    header = ["Arm", "Trained on", "Seeds", *columns.values(), "Minutes"]
+    table = DataFrame(rows, columns=header, dtype=object)
+    is_alike = table["Trained on"].nunique() == 1
+    return table.drop(columns=["Trained on"] if is_alike else []).fillna("-")
 
 
 def iqm_table(runs: list[Run]) -> DataFrame:
@@ -1450,12 +1517,14 @@ def pair_notes(pairs: list[Pair], comparisons: DataFrame) -> Iterator[str]:
         if (a.experiment, a.arm, b.arm) not in judged:
             reason = why_unlike(a, b) or "they share no primary measure in any environment"
             yield f"{a.arm} and {b.arm} get no verdict: {reason}."
-        shared = (a.settings.keys() & b.settings.keys() | {"modules"}) - {"exp_name", "script"}
+        elif reason := why_unlike(a, b):
+            yield f"{a.arm} and {b.arm} lack some verdicts: {reason}."
+        shared = (a.settings.keys() & b.settings.keys() | {"files"}) - {"exp_name", "script"}
         keys = [key for key in varying_settings([a, b]) if key in shared]  # a CNN has no --graph
         if others := [f"{x} ({show_setting(a, x)} against {show_setting(b, x)})" for x in keys]:
             yield f"{a.arm} and {b.arm} differ in {', '.join(others)}."
     if not pairs:
-        yield "No two arms share an experiment, so none are compared."
+        yield "No two arms share an experiment and its tasks, so none are compared."
 
 
 def reference_notes(runs: list[Run]) -> Iterator[str]:
@@ -1463,7 +1532,7 @@ def reference_notes(runs: list[Run]) -> Iterator[str]:
     if references := sorted({run.arm for run in runs if run.is_reference}):
         use = "are the references for forward transfer, and get no verdict against different tasks"
         yield f"These arms train one task, so they {use}: {'; '.join(references)}."
-        lacking = {run.arm for run in runs if len(set(run.cycle)) > 1 and not run.references}
+        lacking = {run.arm for run in runs if run.is_sequence and not run.references}
         for arm in sorted(lacking):
             yield f"{arm} has no forward transfer: no single arm on one task has its settings."
 
@@ -1492,9 +1561,8 @@ def run_notes(runs: list[Run]) -> Iterator[str]:
             lack = "runs on each task alone" if "forward_transfer" in metric else "evaluations"
             gaps[f"No {metric}, for want of {lack} or of finite values"].append(who)
         if "summaries.json" not in run.slim:
-            gaps["No episodes.csv, so not in the paper's figures and tests"].append(who)
-        elif not (gather([run], "curve")["step"] > 0.9 * run.steps[-1]).any():
-            gaps["No episode in the last tenth, so episodes.csv may have been cut"].append(who)
+            lack = "Rows are missing from" if run.is_cut else "No"
+            gaps[f"{lack} episodes.csv, so not in the paper's figures and tests"].append(who)
     yield from (f"{gap}: {'; '.join(names)}." for gap, names in sorted(gaps.items()))
 
     for (arm, measure), table in recoveries(runs).items():
@@ -1567,7 +1635,8 @@ def make_report(
     if remarks:
         parts += ["## Notes", "\n".join(f"- {escape_markdown(line)}" for line in remarks)]
     parts.append("## Figures")
-    shown = [run for run in runs if not run.is_reference]
+    references = {run.cycle[0] for run in runs if run.is_reference}  # and arms beside them
+    shown = [x for x in runs if x.is_sequence or x.env_id != "all" or x.cycle[0] not in references]
     for name, content in draw(shown, args.primary or PRIMARY).items():
         files[name] = content
         if name.endswith(".png"):

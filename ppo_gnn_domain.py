@@ -1,8 +1,8 @@
-# Checksum of the release: plain fd229383
+# Checksum of the release: plain 6da92f60
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "torch-geometric>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
-#     "numpy>=2", "tyro>=1.0", "tensorboard>=2.18", "tqdm>=4.66", "pillow>=10", "filelock>=3.21"]
+#     "numpy>=2", "tyro>=1.0", "tensorboard>=2.21", "tqdm>=4.66", "pillow>=10", "filelock>=3.21"]
 # ///
 """PPO with a graph encoder (MP-PPO) on a MiniGrid task whose objects change their look.
 
@@ -15,25 +15,29 @@ Search for "EDIT:" to find where a change goes. The three sibling scripts differ
 only between >>> and <<<. Tables and equations are those of Mathematics 2025, 13(16), 2542.
 """
 
+import sys
+
+OPENED: set[tuple] = set()  # noted before any other import, so that a run knows what it has read
+sys.addaudithook(lambda x, how: x in {"open", "os.listdir", "os.scandir"} and OPENED.add(how))
+
 import csv
-import difflib
 import errno
 import hashlib
 import io
 import json
+import linecache
 import os
 import random
 import re
 import shlex
 import shutil
-import sys
-import sysconfig
 import threading
 import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import cache, lru_cache, partial
 from importlib import import_module, metadata, util
@@ -49,7 +53,6 @@ import torch
 import tyro
 from minigrid.core.constants import COLOR_TO_IDX, IDX_TO_COLOR, OBJECT_TO_IDX, STATE_TO_IDX
 from minigrid.core.grid import Grid
-from minigrid.core.roomgrid import RoomGrid
 from minigrid.core.world_object import Wall
 from minigrid.envs.babyai.core import roomgrid_level
 from minigrid.minigrid_env import MiniGridEnv
@@ -179,8 +182,8 @@ class DomainSwitch(gym.ObservationWrapper):
         self.prob = prob
         self.every = every
         self.shuffle = pairs is None  # no pairs: new labels in each episode
-        self.types = np.arange(table_size(OBJECT_TO_IDX))  # real id -> shown id
-        self.colours = np.arange(table_size(COLOR_TO_IDX))
+        self.types = np.arange(table_sizes()[0])  # real id -> shown id
+        self.colours = np.arange(table_sizes()[1])
         for pair in pairs or ():
             real, shown = pair.split(":")
             if real in OBJECT_TO_IDX:
@@ -231,7 +234,7 @@ def make_train_env(args: Args, phase: int) -> gym.Env:
     return DomainSwitch(make_env(args, args.env_id), args.relabel, prob, args.switch_every)
 
 
-def make_eval_env(args: Args, env_id: str, domain: str) -> gym.Env:
+def make_eval_env(args: Args, env_id: str, domain: str) -> Any:
     pairs = None if domain == "unseen" else args.relabel
     prob = 0 if domain == "original" else 1
     return DomainSwitch(make_env(args, env_id), pairs, prob)
@@ -245,8 +248,9 @@ def object_types() -> dict[str, int]:
     return {name: i for name, i in OBJECT_TO_IDX.items() if name not in others}
 
 
-def table_size(ids: dict[str, int]) -> int:
-    return max(ids.values()) + 1
+def table_sizes() -> list[int]:
+    """How many ids of types, colours and states there are."""
+    return [max(table.values()) + 1 for table in (OBJECT_TO_IDX, COLOR_TO_IDX, STATE_TO_IDX)]
 
 
 class GridView(gym.ObservationWrapper):
@@ -261,7 +265,7 @@ class GridView(gym.ObservationWrapper):
 
     def observation(self, obs: Any) -> Array:
         parts = obs if isinstance(obs, dict) else {"image": obs}
-        if self.world.step_count == 0:
+        if self.world.step_count == 0 or (parts["image"] >= table_sizes()).any():
             check_view(self.args, self.world.spec.id, parts.get("image"))
         view = parts["image"].astype(np.uint8)
         mission = parts["mission"] if isinstance(parts.get("mission"), str) else self.world.mission
@@ -276,7 +280,7 @@ class GridView(gym.ObservationWrapper):
         return view, reward, terminated, truncated, info
 
 
-def make_env(args: Args, env_id: str) -> gym.Env:
+def make_env(args: Args, env_id: str) -> Any:
     env = gym.make(env_id, disable_env_checker=True)
     prepare_world(args, env.unwrapped)
     # EDIT: a wrapper that changes the task, or ends episodes, goes here.
@@ -289,7 +293,7 @@ def make_env(args: Args, env_id: str) -> gym.Env:
 @lru_cache(maxsize=1024)
 def named_objects(mission: str) -> Array:
     """A (type, colour) table with 1 for what is named: "the red door", "a key", "an object"."""
-    named = np.zeros((table_size(OBJECT_TO_IDX), table_size(COLOR_TO_IDX)), np.uint8)
+    named = np.zeros(table_sizes()[:2], np.uint8)
     avoided = r"\b(avoid|without|(not|never|don't) \w+).*?(?=\b(get|go|reach|find|pick|open)\b|$)"
     wanted = re.sub(avoided, "", mission.lower())
     colours = "|".join(map(re.escape, COLOR_TO_IDX))
@@ -308,27 +312,20 @@ def to_planes(views: Tensor, features: str) -> Tensor:
     if features == "scaled":
         planes = [views[..., :3] / 255]
     elif features == "onehot":
-        planes = onehot_features(views.long())
+        blanks = [torch.zeros(*views.shape[:3], n, device=views.device) for n in table_sizes()]
+        planes = [x.scatter_(3, views[..., i, None].long(), 1) for i, x in enumerate(blanks)]
     elif features == "relational":
         planes = relational_features(*views[..., :3].long().split(1, dim=3))
     return torch.cat([*planes, views[..., 3:].float()], dim=3).permute(0, 3, 1, 2)
 
 
-def onehot_features(ids: Tensor) -> list[Tensor]:
-    sizes = [table_size(table) for table in (OBJECT_TO_IDX, COLOR_TO_IDX, STATE_TO_IDX)]
-    planes = torch.zeros(*ids.shape[:3], sum(sizes), device=ids.device)
-    for channel, part in enumerate(planes.split(sizes, dim=3)):
-        part.scatter_(3, ids[..., channel, None], 1)
-    return [planes]
-
-
 def relational_features(kind: Tensor, colour: Tensor, state: Tensor) -> list[Tensor]:
     """Describe a cell by the cells that equal it, which no relabelling changes (Proposition 1)."""
-    look = kind * table_size(COLOR_TO_IDX) + colour  # (batch, 7, 7, 1)
-    looks = table_size(OBJECT_TO_IDX) * table_size(COLOR_TO_IDX)
+    types, colours, _ = table_sizes()
+    look = kind * colours + colour  # (batch, 7, 7, 1)
 
     ids = torch.cat([kind, look], dim=3).flatten(1, 2)  # (batch, 49, 2)
-    counts = ids.new_zeros(len(ids), looks, 2).scatter_add(1, ids, torch.ones_like(ids))
+    counts = ids.new_zeros(len(ids), types * colours, 2).scatter_add(1, ids, torch.ones_like(ids))
     rarity = 1 / counts.gather(1, ids)  # 1 for the only cell of its type, or of its look
 
     padded = nn.functional.pad(look[..., 0], (1, 1, 1, 1), value=-1)
@@ -387,6 +384,8 @@ class Encoder(nn.Module):
 def initialise(module: nn.Module, gain: float = 2**0.5) -> nn.Module:
     """Orthogonal weights and zero biases."""
     for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            continue  # its size was given as -1, so it waits for `Agent`
         if name.endswith("weight") and parameter.dim() > 1:
             nn.init.orthogonal_(parameter, gain)
         elif name.endswith("bias"):
@@ -412,11 +411,13 @@ class Agent(nn.Module):
         self.args = args
         self.features = args.features
         self.precision = precision
-        env: Any = make_env(args, schedule(args)[0])
-        env.close()
-        planes = to_planes(torch.zeros(1, *env.observation_space.shape), args.features)
+        with make_env(args, schedule(args)[0]) as env:
+            planes = to_planes(torch.zeros(1, *env.observation_space.shape), args.features)
 
         self.encoder = Encoder(args, channels=planes.shape[1])
+        if lazy := {k: x for k, x in self.encoder.named_parameters() if nn.parameter.is_lazy(x)}:
+            self.encoder.eval()(planes)  # a first pass sizes them
+            initialise(nn.ParameterDict({k.replace(".", "_"): x for k, x in lazy.items()}))
         self.actor = head(int(env.action_space.n), gain=0.01)  # starts nearly uniform
         self.critic = head(1, gain=1.0)
         # EDIT: state that outlives a phase goes in an nn.Buffer, and so into the checkpoint.
@@ -427,7 +428,8 @@ class Agent(nn.Module):
         planes = to_planes(views, self.features)
         with torch.autocast(planes.device.type, torch.bfloat16, self.precision == "bf16"):
             hidden = self.encoder(planes).float()
-        return self.actor(hidden), self.critic(hidden).squeeze(1)
+        logits = self.actor(hidden)
+        return logits, self.critic(hidden).squeeze(1)
 
 
 def device_of(agent: nn.Module) -> torch.device:
@@ -632,7 +634,7 @@ def main() -> None:
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     run = Run(args, agent, optimizer)  # a resumed run gets its weights and its step back
 
-    if not run.is_finished():
+    if not run.is_finished:
         with run.opened():
             if run.step == 0:
                 log_evaluation(args, agent, run)
@@ -641,7 +643,9 @@ def main() -> None:
                 log_evaluation(args, agent, run)
                 run.save()
             if args.capture_video:
-                record_videos(args, agent, run)
+                for env_id, domain in conditions(args):
+                    path = run.path(re.sub(UNSAFE, "_", f"{env_id}_{domain}.gif"))
+                    record_video(agent, make_eval_env(args, env_id, domain), args.seed, path)
     run.show_results()
 
 
@@ -652,12 +656,12 @@ def main() -> None:
 def reusing(function: Callable[..., Any], trick: Callable[..., Any]) -> Callable[..., Any]:
     """While `function` runs with --shortcuts, `agent(views)` goes through `trick`."""
 
-    def wrapped(*arguments: Any) -> Any:
-        agent = next(x for x in arguments if isinstance(x, nn.Module))
-        if not isinstance(agent, Agent) or not agent.args.shortcuts:
-            return function(*arguments)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        agent = next((x for x in [*arguments, *keywords.values()] if isinstance(x, Agent)), None)
+        if not agent or not agent.args.shortcuts:
+            return function(*arguments, **keywords)
         with patch.object(agent, "forward", partial(trick, agent.forward, {})):
-            return function(*arguments)
+            return function(*arguments, **keywords)
 
     return wrapped
 
@@ -695,21 +699,20 @@ def fast_view(world: Any) -> dict[str, Any]:
 
     size = world.agent_view_size
     x, y = map(int, world.agent_pos)
-    dx, dy = world.dir_vec.tolist()
+    dx, dy = [(1, 0), (0, 1), (-1, 0), (0, -1)][world.agent_dir]
     grid = world.grid
     wall = bytes(Wall().encode())  # what MiniGrid shows beyond the grid
     empty = bytes([OBJECT_TO_IDX["empty"], 0, 0])
 
     codes = bytearray()
-    for right in range(-(size // 2), size // 2 + 1):
-        for ahead in range(size - 1, -1, -1):
-            i = x + ahead * dx - right * dy
-            j = y + ahead * dy + right * dx
-            if 0 <= i < grid.width and 0 <= j < grid.height:
-                cell = grid.grid[j * grid.width + i] if ahead or right else world.carrying
-                codes.extend(cell.encode() if cell else empty)
-            else:
-                codes += wall
+    for right, ahead in product(range(-(size // 2), size // 2 + 1), reversed(range(size))):
+        i = x + ahead * dx - right * dy
+        j = y + ahead * dy + right * dx
+        if 0 <= i < grid.width and 0 <= j < grid.height:
+            cell = grid.grid[j * grid.width + i] if ahead or right else world.carrying
+            codes.extend(cell.encode() if cell else empty)
+        else:
+            codes += wall
 
     image = np.frombuffer(codes, np.uint8).reshape(size, size, 3)
     return {"image": image, "direction": world.agent_dir, "mission": world.mission}
@@ -726,14 +729,16 @@ def place_or_give_up(world: Any, obj: Any, *arguments: Any, **options: Any) -> A
 def prepare_world(args: Args, world: Any) -> None:
     require(isinstance(world, MiniGridEnv), f"{world.spec.id} is not built on MiniGrid")
     vars(roomgrid_level)["print"] = lambda *_: None  # BabyAI reports each layout that it rejects
-    if isinstance(world, RoomGrid):
+    if isinstance(world, roomgrid_level.RoomGrid):
         vars(world)["place_obj"] = partial(place_or_give_up, world)
     if world.agent_view_size == 7:  # any other size was chosen on purpose
         world.agent_view_size = args.view_size
 
-    methods = ("gen_obs", "gen_obs_grid", "get_view_exts")
-    has_own_view = any(getattr(world, x) != getattr(MiniGridEnv, x).__get__(world) for x in methods)
-    if args.shortcuts is not False and not has_own_view:
+    # `fast_view` stands in for these methods, so none may be overridden or patched.
+    methods = [world.gen_obs, world.gen_obs_grid, world.get_view_exts, Grid.get, Grid.set]
+    methods += [Grid.slice, Grid.rotate_left, Grid.process_vis, Grid.encode]
+    homes = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
+    if args.shortcuts is not False and homes == {MiniGridEnv.__module__, Grid.__module__}:
         world.gen_obs = partial(fast_view, world)
 
 
@@ -763,20 +768,24 @@ def device_and_precision(args: Args) -> tuple[str, str]:
 
 # ==== Evaluation ==================================================================================
 # Each phase seeds all streams anew, so nothing that is drawn here can reach training.
+def conditions(args: Args) -> Iterator[tuple[str, str]]:
+    return product(dict.fromkeys([*schedule(args), *args.eval_env_ids]), DOMAINS)
+
+
 def make_eval_envs(args: Args, env_id: str, domain: str) -> list[gym.Env]:
     """If levels come in turn whatever the seed, as with ReseedWrapper, each copy gets the next."""
     layouts = set()
     with make_env(args, env_id) as trial:
         for _ in range(4):
+            seed_libraries(derive_seed(args.seed, "eval libraries"))
             trial.reset(seed=0)
             layouts.add((trial.get_wrapper_attr("hash")(), trial.np_random_seed))
 
-    seed_libraries(derive_seed(args.seed, "eval libraries"))
-    envs = [make_eval_env(args, env_id, domain) for _ in range(args.eval_episodes)]
-    if len(layouts) > 1:
-        for i, env in enumerate(envs):
-            for _ in range(i):
-                env.reset(seed=0)
+    count = args.eval_episodes if len(layouts) == 1 else 1
+    envs = [make_eval_env(args, env_id, domain) for _ in range(count)]
+    while len(envs) < args.eval_episodes:
+        envs.append(deepcopy(envs[-1]))
+        envs[-1].reset(seed=0)
     return envs
 
 
@@ -784,11 +793,9 @@ def make_eval_envs(args: Args, env_id: str, domain: str) -> list[gym.Env]:
 @torch.no_grad()
 def play(agent: Agent, envs: list[Any], seed: int) -> list[Episode]:
     """One whole episode in each environment, on streams that training never uses."""
-    views = []
-    rngs = []
-    for i, env in enumerate(envs):
-        views.append(env.reset(seed=derive_seed(seed, "eval layout", index=i))[0])
-        rngs.append(np.random.default_rng(derive_seed(seed, "eval actions", index=i)))
+    views = [x.reset(seed=derive_seed(seed, "eval layout", 0, i))[0] for i, x in enumerate(envs)]
+    seeds = [derive_seed(seed, "eval actions", 0, i) for i in range(len(envs))]
+    rngs = [np.random.default_rng(x) for x in seeds]
 
     ended: dict[int, Episode] = {}
     limit = int(np.clip(2 * envs[0].unwrapped.max_steps, 10_000, 100_000))
@@ -809,12 +816,11 @@ def play(agent: Agent, envs: list[Any], seed: int) -> list[Episode]:
 def random_views(args: Args, env_id: str, count: int) -> list[Array]:
     """What a random policy sees in the original domain: the same views at each call."""
     rng = np.random.default_rng(derive_seed(args.seed, "probe actions"))
-    env: Any = make_eval_env(args, env_id, "original")
-    views = [env.reset(seed=derive_seed(args.seed, "probe layout"))[0]]
-    while len(views) < count:
-        view, _, terminated, truncated, _ = env.step(int(rng.integers(env.action_space.n)))
-        views.append(env.reset()[0] if terminated or truncated else view)
-    env.close()
+    with make_eval_env(args, env_id, "original") as env:
+        views = [env.reset(seed=derive_seed(args.seed, "probe layout"))[0]]
+        while len(views) < count:
+            view, _, terminated, truncated, _ = env.step(int(rng.integers(env.action_space.n)))
+            views.append(env.reset()[0] if terminated or truncated else view)
     return views
 
 
@@ -830,10 +836,8 @@ def output_of(layer: nn.Module, agent: Agent, views: Tensor) -> Tensor:
 def measure(agent: Agent, views: Tensor) -> dict[str, float]:
     """The rows of metrics.csv, at each evaluation. The views are those of a random policy."""
     hidden = output_of(agent.encoder, agent, views)  # (views, 128)
-    metrics = {
-        "dormant": (hidden == 0).all(0).float().mean().item(),
-        "weight_norm": nn.utils.get_total_norm(agent.parameters()).item(),
-    }
+    metrics = {"dormant": (hidden == 0).all(0).float().mean().item()}
+    metrics["weight_norm"] = nn.utils.get_total_norm(agent.parameters()).item()
     if tanhs := [layer for layer in agent.actor.modules() if isinstance(layer, nn.Tanh)]:
         squashed = output_of(tanhs[0], agent, views)
         metrics["saturated"] = (squashed.abs() > 0.99).float().mean().item()
@@ -844,9 +848,9 @@ def measure(agent: Agent, views: Tensor) -> dict[str, float]:
 def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
     if not args.eval_episodes:
         return
-    for env_id, domain in product(dict.fromkeys([*schedule(args), *args.eval_env_ids]), DOMAINS):
+    for env_id, domain in conditions(args):
         episodes = play(agent, make_eval_envs(args, env_id, domain), args.seed)
-        mean = np.mean([totals_of(episode)["r"] for episode in episodes], dtype=float)
+        mean = np.mean([episode["episode"]["r"] for episode in episodes], dtype=float)
         success = np.mean([episode["is_success"] for episode in episodes])
         name = "heldout" if env_id in args.eval_env_ids else "evals"
         run.append(name, [(run.step, env_id, domain, len(episodes), mean, success)])
@@ -858,11 +862,6 @@ def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
     for name, value in measure(agent, torch.as_tensor(views, device=device_of(agent))).items():
         run.append("metrics", [(run.step, name, float(value))])
         run.writer.add_scalar(f"metrics/{name}", value, run.step)
-
-
-def totals_of(episode: Episode) -> dict[str, Any]:
-    require("episode" in episode, "a wrapper that ends episodes must go inside make_env")
-    return episode["episode"]
 
 
 def record_video(agent: Agent, env: Any, seed: int, path: Path) -> None:
@@ -883,12 +882,6 @@ def record_video(agent: Agent, env: Any, seed: int, path: Path) -> None:
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=200, loop=0)
 
 
-def record_videos(args: Args, agent: Agent, run: "Run") -> None:
-    for env_id, domain in product(dict.fromkeys([*schedule(args), *args.eval_env_ids]), DOMAINS):
-        path = run.path(file_name(f"{env_id}_{domain}.gif"))
-        record_video(agent, make_eval_env(args, env_id, domain), args.seed, path)
-
-
 # ==== Run folder ==================================================================================
 FORMAT = 1
 PACKAGES = ("torch", "torch_geometric", "gymnasium", "minigrid", "numpy")
@@ -898,8 +891,7 @@ LOGS = {
     "heldout": "step,env_id,domain,episodes,return,success",
     "metrics": "step,name,value",
 }
-
-SCRIPT = Path(__file__)
+SCRIPT = Path(main.__code__.co_filename)  # in a sweep a snapshot, while `__file__` is the original
 SOURCE = SCRIPT.read_text("utf-8-sig").encode()  # the same, whatever its line ends
 SHA256 = hashlib.sha256(SOURCE).hexdigest()
 STAMP, _, BODY = SOURCE.partition(b"\n")
@@ -908,6 +900,8 @@ IS_IMPORTED = __name__ != "__main__"  # then another program may have patched it
 IS_TESTED = RELEASE != "edited" and not IS_IMPORTED
 UNSTAMPED_RELEASES = """3c35e9a0 353e863a 4086d592 dc2693ac cfb15d10 18951ce7 0d85390b fce419f5
     0e22f7f1""".split()  # how the hashes of earlier scripts begin
+FIRST_FILES: dict[str, str] = {}  # those of `own_files` that any seed reads, before it trains
+NOT_OWN = r"(site|dist)-packages|(egg|dist)-info|^/(etc|proc|sys|usr/share)/|\.(cache|config|git)/"
 
 
 def is_resumed(args: Args) -> bool:
@@ -921,10 +915,11 @@ def read_config(run_dir: str | Path) -> dict[str, Any]:
         require(config["format"] <= FORMAT, f"{path} has the newer format {config['format']}")
         is_ours = config["encoder"] == ENCODER and config["experiment"] == EXPERIMENT
         require(is_ours, f"another script made {run_dir}")
-        flags: Any = {"norm_adv": True}  # as the script did before it had this flag
-        for name, value in config["args"].items():
-            flags[name] = tuple(value) if isinstance(value, list) else value
-        return config | {"args": asdict(Args(**flags))}
+        sys.path += [x for x in config.get("import_path", []) if x not in sys.path]
+        flags: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in config["args"].items()}
+        flags.setdefault("norm_adv", True)  # as the script did before it had this flag
+        config.setdefault("first_files", config.get("modules", {}))  # its earlier name
+        return {"files": {}} | config | {"args": asdict(Args(**flags))}
     except (OSError, ValueError, KeyError, TypeError) as error:
         sys.exit(f"error: {path} is missing, damaged, or another script's: {error}")
 
@@ -941,9 +936,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def is_own(checkpoint: dict[str, Any], config: dict[str, Any]) -> bool:
     """Whether this very code wrote the checkpoint, or another release of the same script."""
     hashes = config["edits"] or [config["script_sha256"]]
-    if "code" not in checkpoint and all(x[:8] in UNSTAMPED_RELEASES for x in hashes):
-        return RELEASE == "plain"
-    return not {SHA256, RELEASE}.isdisjoint(set(checkpoint.get("code", hashes)) - {"edited"})
+    code = ["plain"] if all(x[:8] in UNSTAMPED_RELEASES for x in hashes) else hashes
+    return not {SHA256, RELEASE}.isdisjoint(set(checkpoint.get("code", code)) - {"edited"})
 
 
 def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bool = True) -> Agent:
@@ -951,33 +945,45 @@ def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bo
     folder = Path(run_dir).expanduser()
     config = read_config(folder)
     saved = read_checkpoint(folder / checkpoint)
-    require(
-        is_own(saved, config) or not check,
-        f"other code trained {folder}, and its network may differ. Import the script in that "
-        "folder, or pass check=False if you know that the network is the same",
-    )
     args = Args(**config["args"])
-    for env_id in [*schedule(args), *args.eval_env_ids]:
+    for env_id, _ in conditions(args):
         full_env_id(args, env_id)  # its module may extend MiniGrid's tables
+    has_changed = any(config["files"].get(x, now) != now for x, now in own_files(args).items())
+    require(
+        is_own(saved, config) and not has_changed or not check,
+        f"other code trained {folder}, and its network may differ. Import the script in that "
+        "folder with your files as they were, or pass check=False if the network is the same",
+    )
     agent = Agent(args, config["precision"])
-    agent.load_state_dict(saved["agent"])
+    try:
+        agent.load_state_dict(saved["agent"])
+    except RuntimeError as error:
+        sys.exit(f"error: the agent of {folder} does not fit: {str(error).splitlines()[1].strip()}")
     return agent.eval()
 
 
-def own_modules() -> dict[str, bytes]:
-    """The loaded files that are neither Python's nor a package's, by their import paths."""
-    found = {}
-    library = sysconfig.get_path("stdlib") + os.sep
-    generated = ("sitecustomize", "__mp_main__", "_remote_module_non_scriptable")
-    for name, module in sorted(sys.modules.items()):
-        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_installed = {"site-packages", "dist-packages"} & set(file.parts)
-        is_pythons = str(file).startswith(library)
-        is_known = name.partition(".")[0] in (*PACKAGES, "mp_ppo", *generated)
-        if file.suffix == ".py" and file != SCRIPT and not (is_installed or is_pythons or is_known):
-            ending = "/__init__.py" if file.stem == "__init__" else ".py"
-            found[name.replace(".", "/") + ending] = file.read_bytes()
-    return found
+def own_files(args: Args) -> dict[str, str]:
+    """A hash of each of the user's files that was read, and of each listing of their folders."""
+    made = {path for path, *how in list(OPENED) if how and how[1] & os.O_CREAT}
+    read = {x for x, *_ in list(OPENED)} - {*made, *sys.path_importer_cache, *linecache.cache}
+    if not IS_TESTED:  # something may have been imported before the first line
+        read |= {getattr(x, "__dict__", {}).get("__file__") for x in list(sys.modules.values())}
+    paths = {os.path.abspath(x) for x in read if isinstance(x, str | Path)}
+    paths = {re.sub(r"__pycache__.(\w+)\..*", r"\1.py", path) for path in paths}
+
+    ours = [os.path.dirname(os.__file__), args.run_dir or SCRIPT, SCRIPT, __file__]
+    ours += [x for name in PACKAGES for x in getattr(sys.modules.get(name), "__path__", [])]
+    prefixes = tuple(os.path.abspath(path) + os.sep for path in ours)
+    named = {re.split("[.:]", x)[0] for x in schedule(args) if ":" in x}  # these may be installed
+
+    hashes = {}
+    for path in sorted((x for x in paths if not (x + os.sep).startswith(prefixes)), reverse=True):
+        if not re.search(NOT_OWN, path) or named & set(re.split(r"\W", path)):
+            if os.path.isfile(path):
+                hashes[path] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
+            elif os.path.isdir(path) and path in map(os.path.dirname, hashes):
+                hashes[path] = hashlib.sha256(ascii(sorted(os.listdir(path))).encode()).hexdigest()
+    return hashes | {x: digest for x, digest in FIRST_FILES.items() if x.endswith(".py")}
 
 
 class Run:
@@ -990,6 +996,7 @@ class Run:
         self.first_rates = [group["lr"] for group in optimizer.param_groups]
         self.dir = Path(args.run_dir)
         self.step = 0
+        self.is_finished = False
         self.logged: dict[str, tuple[int, int]] = {}
 
         is_free = is_resumed(args) or not any(self.dir.glob("[!.]*"))
@@ -1011,16 +1018,16 @@ class Run:
         total = self.args.total_timesteps
         can_grow = self.step < total and self.step % self.args.phase_steps == 0
         require(can_grow or self.step == total, f"{total} steps have no phase end at {self.step}")
-        if self.is_finished():
+        self.is_finished = self.step == total and self.path("finished").exists()
+        if self.is_finished:
             print("this run is finished; tools/evaluate.py evaluates or films its agent anew")
             return
 
-        is_ours = is_own(saved, read_config(self.dir))
+        is_whole = IS_TESTED and not FIRST_FILES or self.step in (0, total)
         require(
-            self.args.resume_edited or is_ours and (IS_TESTED or self.step in (0, total)),
-            "this code is edited, or did not begin the run. A checkpoint holds the agent's "
-            "parameters and buffers, the optimiser and the step, but no attribute, frozen layer, "
-            "hook or global. If your edit needs no more, go on with --resume-edited",
+            self.args.resume_edited or is_whole and is_own(saved, read_config(self.dir)),
+            "this code is edited, uses your modules, or did not begin the run. A checkpoint holds "
+            "weights, buffers and the optimiser, but no attribute or global: see --resume-edited",
         )
         self.agent.load_state_dict(saved["agent"])
         self.optimizer.load_state_dict(saved["optimizer"])
@@ -1031,15 +1038,11 @@ class Run:
         require(is_ours, f"{self.dir} was moved, deleted or replaced during this run")
         return self.dir / name
 
-    def is_finished(self) -> bool:
-        return self.step == self.args.total_timesteps and self.path("finished").exists()
-
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Ends in the file `finished`, or in the command that goes on."""
         command = shlex.join([sys.executable, *sys.argv, "--resume", "--run-dir", str(self.dir)])
-        hook = threading.__excepthook__
-        threading.excepthook = lambda x: isinstance(x.exc_value, OSError) or hook(x)
+        threading.excepthook = lambda x: x.exc_type is OSError or threading.__excepthook__(x)
         pause = 0.2 if sys.stderr.isatty() else 60  # a log file gets one redraw a minute
         try:
             self.start()
@@ -1058,24 +1061,20 @@ class Run:
 
     def start(self) -> None:
         """Record what is about to run, and cut the logs back to the checkpoint."""
-        names = ["episodes", "evals"]
-        if self.args.eval_episodes:
-            names += ["metrics", "heldout"] if self.args.eval_env_ids else ["metrics"]
-        for name in set(names) - set(self.logged):
+        is_due = {"metrics": self.args.eval_episodes, "heldout": self.args.eval_env_ids}
+        for name in {name for name in LOGS if is_due.get(name, True)} - set(self.logged):
             require(not self.path(f"{name}.csv").exists(), f"move your own {name}.csv elsewhere")
             self.logged[name] = (0, 0)
         logs = {name: self.read(name) for name in self.logged}
 
-        config, files = self.describe()
+        self.config = config = self.describe()
         self.path("finished").unlink(missing_ok=True)
-        self.write("config.json", json.dumps(config, indent=2).encode())
-        for name, source in files.items():
-            self.write(name, source)
         self.save()
+        is_first = config["script_sha256"] == SHA256
+        self.write(config["script"] if is_first else f"edit_{SHA256[:8]}.py", SOURCE)
         for name, data in logs.items():
             self.write(f"{name}.csv", data)
-            if not data:
-                self.append(name, [])
+            self.append(name, [])  # the header, if it has none
 
         if self.args.track:
             options = {"resume": "allow", "allow_val_change": True, "sync_tensorboard": True}
@@ -1083,9 +1082,7 @@ class Run:
             import_module("wandb").init(config=config, **where, **options)
         print(f"{device_of(self.agent).type}, {self.agent.precision}, from step {self.step}")
 
-    def describe(self) -> tuple[dict[str, Any], dict[str, bytes]]:
-        """What config.json is to hold, and the code to keep beside it."""
-        modules = own_modules()
+    def describe(self) -> dict[str, Any]:
         setup = {
             "device": device_of(self.agent).type,
             "threads": torch.get_num_threads(),
@@ -1097,13 +1094,15 @@ class Run:
             "experiment": EXPERIMENT,
             "script": SCRIPT.name,
             "script_sha256": SHA256,
-            "modules": {name: hashlib.sha256(text).hexdigest() for name, text in modules.items()},
+            "release": RELEASE if IS_TESTED else "edited",
+            "first_files": FIRST_FILES,
+            "files": FIRST_FILES,
             "edits": [],
             "parameters": sum(parameter.numel() for parameter in self.agent.parameters()),
             "precision": self.agent.precision,
         }
         if is_resumed(self.args):
-            config |= {"modules": {}} | read_config(self.dir)
+            config = read_config(self.dir)
         config["args"] = asdict(self.args)
         if self.args.track:
             config.setdefault("wandb_id", os.urandom(4).hex())
@@ -1112,25 +1111,31 @@ class Run:
         if any(last[name] != setup[name] for name in setup):
             warn(f"the setup is now {setup}, so rounding may differ")
             config.setdefault("changes", []).append({"step": self.step} | setup)
+        return config
 
-        files = {}
-        hashes = config["modules"] | {config["script"]: config["script_sha256"]}
-        for name, source in (modules | {config["script"]: SOURCE}).items():
-            digest = hashlib.sha256(source).hexdigest()
-            if digest == hashes.get(name):
-                files[name] = source
-            elif self.step < self.args.total_timesteps:  # an edit counts only if it trains
-                warn(f"{name} differs from the one that began the run, which its folder holds")
-                files[f"edit_{digest[:8]}.py"] = source
-                config["edits"] = sorted({*config["edits"], digest})
-        return config, files
+    def write_config(self, config: dict[str, Any]) -> None:
+        """The user's files stay where they lie. Note their hashes, and where to find them."""
+        files = own_files(self.args)
+        began_with = {config["script_sha256"], *config["first_files"].values()}
+        edits = {SHA256, *FIRST_FILES.values()} - began_with
+        edits |= {now for path, now in files.items() if config["files"].get(path, now) != now}
+        if edits:
+            warn("the script, or a file that it reads, differs from the one that began the run")
+            config["edits"] = sorted({*config["edits"], *edits})
+        if files:
+            config["files"] = config["files"] | files
+            config["working_dir"] = os.getcwd()
+            config["import_path"] = [os.path.abspath(x) for x in sys.path if "-packages" not in x]
+        config["episodes"] = len(self.read("episodes").splitlines()[1:])  # so that a cut log shows
+        self.write("config.json", json.dumps(config, indent=2).encode())
 
     def advance(self, steps: int, episodes: list[Episode], scalars: dict[str, float]) -> None:
         """Log a rollout, and count its steps."""
         phase = self.step // self.args.phase_steps
         env_id = task_of(self.args, phase)
-        returns = [totals_of(episode)["r"] for episode in episodes]
-        lengths = [totals_of(episode)["l"] for episode in episodes]
+        require(all("episode" in x for x in episodes), "what ends episodes must go inside make_env")
+        returns = [episode["episode"]["r"] for episode in episodes]
+        lengths = [episode["episode"]["l"] for episode in episodes]
         rows = [
             (self.step + x["step"], phase, env_id, f"{x.get('switched', 0):g}", f"{r:g}", length)
             for x, r, length in zip(episodes, returns, lengths, strict=True)
@@ -1165,12 +1170,15 @@ class Run:
         return data
 
     def save(self) -> None:
+        self.write_config(self.config)
         code = [] if IS_IMPORTED else [SHA256, RELEASE]
         state = {"agent": self.agent.state_dict(), "step": self.step, "code": code}
-        if self.args.keep_checkpoints:
-            self.write(f"checkpoints/{self.step}.pt", serialise(state))
-        state |= {"optimizer": self.optimizer.state_dict(), "logged": self.logged}
-        self.write("checkpoint.pt", serialise(state))
+        states = {f"checkpoints/{self.step}.pt": state} if self.args.keep_checkpoints else {}
+        state = state | {"optimizer": self.optimizer.state_dict(), "logged": self.logged}
+        for name, content in (states | {"checkpoint.pt": state}).items():
+            file = io.BytesIO()  # on a file, torch.save turns a full disk into a RuntimeError
+            torch.save(content, file)
+            self.write(name, file.getvalue())
 
     def write(self, name: str, data: bytes) -> None:
         """Whenever the process dies, the file holds all of the old content or all of the new."""
@@ -1180,10 +1188,9 @@ class Run:
 
     def show_results(self) -> None:
         lines = (self.read("evals") + self.read("heldout")).decode().splitlines()
-        for step, env_id, domain, _, mean, success in csv.reader(lines):
+        for step, task, domain, _, mean, won in csv.reader(lines):
             if step == str(self.step):
-                scores = f"return {float(mean):.3f}  success {float(success):.3f}"
-                print(f"{env_id:32}  {domain:8}  {scores}")
+                print(f"{task:32}  {domain:8}  return {float(mean):.3f}  success {float(won):.3f}")
         print(f"run folder: {self.dir}")
 
 
@@ -1194,16 +1201,10 @@ def write_to_disk(path: Path, mode: str, data: bytes) -> None:
         os.fsync(file)
 
 
-def serialise(state: dict[str, Any]) -> bytes:
-    """In memory, because torch.save turns a full disk or a Ctrl-C into a RuntimeError."""
-    file = io.BytesIO()
-    torch.save(state, file)
-    return file.getvalue()
-
-
 # ==== Command line ================================================================================
 FREE_FLAGS = """exp_name cuda torch_deterministic track capture_video run_dir resume resume_edited
     keep_checkpoints eval_episodes eval_env_ids shortcuts""".split()  # --resume may change these
+UNSAFE = r'[/\\:*?"<>|\x00-\x1f]'  # in a file's name
 
 
 def require(condition: object, message: str) -> None:
@@ -1216,10 +1217,6 @@ def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
-def file_name(text: str) -> str:
-    return re.sub(r'[/\\:*?"<>|\x00-\x1f]', "_", text)
-
-
 def parse_args() -> Args:
     """The command line. A resumed run's saved flags are the defaults, and most must stay."""
     args = tyro.cli(Args, description=(__doc__ or "").partition("\n\n")[0])
@@ -1230,19 +1227,20 @@ def parse_args() -> Args:
         trust = {"resume_edited": False, "shortcuts": saved["shortcuts"] and None}
         args = tyro.cli(Args, default=Args(**saved | trust))
     check_args(args)
+    FIRST_FILES.update(own_files(args))
 
     for name, old in saved.items():
         new = getattr(args, name)
         is_free = name in FREE_FLAGS or name == "total_timesteps" and not args.anneal_lr
         require(new == old or is_free, f"--resume cannot change {flag(name)} from {old} to {new}")
-    if args.shortcuts is None and IS_TESTED:
-        args.shortcuts = True
-    elif args.shortcuts is None:
+    args.shortcuts = (IS_TESTED or None) if args.shortcuts is None else args.shortcuts
+    if args.shortcuts is None:
         print("this script is edited or imported, so it reuses no outputs; --shortcuts would")
 
     stamp = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()  # jobs share seconds
     task = schedule(args)[0].rpartition(":")[2]
-    args.run_dir = run_dir or "runs/" + file_name(f"{task}__{args.exp_name}__{args.seed}__{stamp}")
+    name = re.sub(UNSAFE, "_", f"{task}__{args.exp_name}__{args.seed}__{stamp}")
+    args.run_dir = run_dir or f"runs/{name}"
     return args
 
 
@@ -1283,15 +1281,15 @@ def check_args(args: Args) -> None:
             setattr(args, name, getattr(args, name) - extra)
             print(f"{flag(name)} is rounded down to {getattr(args, name)}, to suit --num-envs")
 
+    seed_libraries(0)  # so that all seeds read the same first files
     check_experiment(args)
     args.eval_env_ids = tuple(full_env_id(args, env_id) for env_id in args.eval_env_ids)
     require(set(args.eval_env_ids).isdisjoint(schedule(args)), "--eval-env-ids has a trained id")
 
     actions = {}
-    for env_id in {*schedule(args), *args.eval_env_ids}:
-        env: Any = make_env(args, env_id)
-        env.reset(seed=0)
-        env.close()
+    for env_id, _ in conditions(args):
+        with make_env(args, env_id) as env:
+            env.reset(seed=0)
         actions[env_id] = space = env.action_space
         is_plain = isinstance(space, gym.spaces.Discrete) and space.start == 0
         require(is_plain, f"{env_id} must have Discrete actions that start at 0, not {space}")
@@ -1303,27 +1301,28 @@ def check_args(args: Args) -> None:
 
 def full_env_id(args: Args, env_id: str) -> str:
     """The id with its version, once a reset has shown that it works."""
-    module, colon, name = env_id.rpartition(":")
     require(re.fullmatch(r"(\w[\w.]*:)?[^:]+", env_id), f"{env_id!r} is neither ID nor module:ID")
+    sys.path += [] if "" in sys.path else [""]  # the module may lie in the current folder
     try:
-        env: Any = make_env(args, env_id)
-        env.reset(seed=0)
+        with make_env(args, env_id) as env:
+            env.reset(seed=0)
+            return "".join(env_id.rpartition(":")[:2]) + env.unwrapped.spec.id
     except (gym.error.Error, ModuleNotFoundError) as error:
-        nearest = difflib.get_close_matches(name, gym.registry, n=1, cutoff=0)[0]
-        hint = f" The nearest id is {nearest}" if nearest != name else ""
-        sys.exit(f"error: {env_id}: {error}{hint}")
-    env.close()
-    return module + colon + env.unwrapped.spec.id
+        sys.exit(f"error: {env_id}: {error}")
 
 
 def check_view(args: Args, env_id: str, view: Any) -> None:
-    sizes = [table_size(ids) for ids in (OBJECT_TO_IDX, COLOR_TO_IDX, STATE_TO_IDX)]
     is_grid = isinstance(view, Array) and view.shape[1:] == (len(view), 3) and len(view) % 2
-    has_ids = is_grid and view.dtype.kind in "iu" and (view >= 0).all() and (view < sizes).all()
+    has_ids = is_grid and view.dtype.kind in "iu" and view.min() >= 0
     require(has_ids, f"{env_id} must show MiniGrid's square view of ids, with an odd side")
     require(len(view) == args.view_size, f"{env_id} needs --view-size {len(view)}")
-    is_whole_grid = OBJECT_TO_IDX["agent"] in view[..., 0]  # its state is a direction
-    require(not is_whole_grid or args.features != "onehot", f"{env_id} needs other --features")
+    is_agent = view[..., 0] == OBJECT_TO_IDX["agent"]  # in a whole grid. Its state is a direction
+    require(not is_agent.any() or args.features != "onehot", f"{env_id} needs other --features")
+    for i, name in enumerate(["type", "colour", "state"]):
+        top = view[~is_agent, i].max()
+        require(
+            top < table_sizes()[i], f"{env_id} shows {name} {top}, which MiniGrid's tables lack"
+        )
 
 
 # >>> experiment

@@ -1,10 +1,12 @@
 """Environments and wrappers as people bring them. A test copies this file beside a script."""
 
 import os
+import random
 
 import gymnasium as gym
 import numpy as np
 from minigrid import wrappers
+from minigrid.core.world_object import Ball
 from minigrid.envs import EmptyEnv
 
 
@@ -52,6 +54,28 @@ class Records(EmptyEnv):
             os.remove(f"open/{id(self)}")
 
 
+class Drawn(EmptyEnv):
+    """Takes its level from Python's global stream."""
+
+    def _gen_grid(self, width, height):
+        super()._gen_grid(width, height)
+        self.agent_dir = random.randrange(4)
+
+
+class Odd(EmptyEnv):
+    """From `start` on, the agent carries a thing with these ids."""
+
+    def __init__(self, ids, start):
+        super().__init__(size=5, max_steps=12)
+        self.thing = Ball()
+        self.thing.encode = lambda: ids
+        self.start = start
+
+    def gen_obs(self):
+        self.carrying = self.thing if self.step_count >= self.start else None
+        return super().gen_obs()
+
+
 def with_actions(space):
     env = gym.Wrapper(room())
     env.action_space = space
@@ -82,6 +106,10 @@ MAKERS = {
     "Tips": lambda: Tips(size=8, max_steps=5),
     "Endless": lambda: Endless(size=5),
     "Levels": lambda: wrappers.ReseedWrapper(Levels(size=5), seeds=[0, 1, 2, 3]),
+    "Drawn": lambda: Drawn(size=5),
+    "Type13": lambda: Odd((13, 0, 0), start=0),
+    "State9": lambda: Odd((4, 0, 9), start=0),
+    "Later": lambda: Odd((4, 7, 0), start=3),
     "Judge": lambda: Judge(size=5),
     "Records": lambda: Records(size=5, max_steps=12),
 }

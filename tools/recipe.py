@@ -2,6 +2,7 @@
 
 python tools/recipe.py make replay ppo_gnn_task.py       writes ppo_gnn_task_replay.py
 python tools/recipe.py make replay+ewc ppo_gnn_task.py   writes ppo_gnn_task_replay_ewc.py
+python tools/recipe.py make solver ppo_gnn_task.py       a bundle: several recipes under one name
 python tools/recipe.py refresh                           rewrites the diffs after a script changed
 python tools/recipe.py refresh replay --variant X.py     rewrites one diff from a variant you edited
 """
@@ -10,9 +11,12 @@ import argparse
 import difflib
 import re
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
-from variants.merge import Misfit, merged
+from variants.merge import Misfit, edited, merged, owners_of
+from variants.notes import directives, header_of, notes_of, with_notes
+from variants.released import label_of
 from variants.stamp import PLAIN, release_of, stamped
 
 TOOLS = Path(__file__).resolve().parent
@@ -35,30 +39,53 @@ def script_path(text: str) -> Path:
     return ROOT / text if is_ours and not path.exists() else path
 
 
-def check_names(names: list[str], source: str) -> None:
+def included(name: str, above: tuple[str, ...] = ()) -> list[str]:
+    """The recipes that `Includes: NAME, NAME` brings along, and those that they bring."""
+    if name not in RECIPES or name in above:
+        sys.exit(f"error: {name!r} includes itself, or is none of {', '.join(RECIPES)}")
+    lines = directives(read(RECIPES[name]), "Includes")
+    direct = [part.strip() for line in lines for part in line.split(",")]
+    return direct + [x for part in direct for x in included(part, (*above, name))]
+
+
+def chosen(recipes: str, without: Collection[str]) -> dict[str, str]:
+    """The text of each recipe that NAME+NAME stands for, by name."""
+    asked = recipes.split("+")
+    if repeated := [name for name in asked if asked.count(name) > 1]:
+        sys.exit(f"error: {repeated[0]!r} is repeated")
+    names = {*asked, *(part for name in asked for part in included(name))}
+    if strangers := set(without) - (names - set(asked)):
+        sys.exit(f"error: --without {min(strangers)} is not among what {recipes} includes")
+    return {name: read(RECIPES[name]) for name in sorted(names - set(without))}
+
+
+def check_fit(diffs: dict[str, str], source: str) -> None:
     """A recipe's notes may hold the lines `Not with: NAME, NAME. Why.` and `Needs: LINE`."""
-    for name in names:
-        if name not in RECIPES or names.count(name) > 1:
-            sys.exit(f"error: {name!r} is repeated, or is none of {', '.join(RECIPES)}")
-        notes = read(RECIPES[name]).partition("\n--- ")[0]
-        for others, reason in re.findall(r"(?m)^Not with: (.*?)\. (.*)", notes):
-            if clashes := set(others.split(", ")) & set(names):
+    for name, diff in diffs.items():
+        for line in directives(diff, "Not with"):
+            others, _, reason = line.partition(". ")
+            if clashes := set(others.split(", ")) & set(diffs):
                 sys.exit(f"error: {name} does not combine with {min(clashes)}. {reason}")
-        for line in re.findall(r"(?m)^Needs: (.*)", notes):
+        for line in directives(diff, "Needs"):
             if line not in source:
                 sys.exit(f"error: {name} does not fit: it needs a script with {line}")
 
 
-def apply(recipes: str, script: Path) -> str:
-    """The variant that NAME or NAME+NAME makes. That of a released script counts as released."""
+def apply(recipes: str, script: Path, without: Collection[str] = ()) -> str:
+    """The variant that NAME or NAME+NAME makes. It is released if all its parts are."""
     source = read(script)
-    names = sorted(recipes.split("+"))
-    check_names(names, source)
+    diffs = chosen(recipes, without)
+    check_fit(diffs, source)
+    outranks = {(name, part) for name in diffs for part in included(name)}
     try:
-        variant = merged(source, {name: read(RECIPES[name]) for name in names})
+        variant = merged(source, diffs, outranks)
     except Misfit as error:
         sys.exit(f"error: {script}: {error}")
-    return stamped(variant, "+".join(names)) if release_of(source) == PLAIN else variant
+
+    bundles_first = sorted(diffs, key=lambda name: -len(included(name)))
+    variant = with_notes(variant, [diffs[name] for name in bundles_first])
+    label = label_of(diffs)
+    return stamped(variant, label) if label and release_of(source) == PLAIN else variant
 
 
 def kind_of(source: str) -> list[str]:
@@ -66,37 +93,65 @@ def kind_of(source: str) -> list[str]:
     return re.findall(r"(?m)^(?:EXPERIMENT|ENCODER) = .*", source)
 
 
+def unified(old: str, new: str, base: Path, name: str) -> str:
+    sides = [text.splitlines(keepends=True) for text in (old, new)]
+    names = [base.name, f"{base.stem}_{name}.py"]
+    return "".join(difflib.unified_diff(sides[0], sides[1], names[0], names[1], n=2))
+
+
+def own_part(name: str, base: Path, variant: Path) -> str:
+    """The variant without its stamp, its docstring and what the recipe includes."""
+    old = read(base)
+    new = read(variant).rstrip("\n") + "\n"
+    new = header_of(old) + new.removeprefix(header_of(new))
+    if new == old or kind_of(new) != kind_of(old):
+        sys.exit(f"error: {variant} must be a changed copy of {base.name}, as the {name} recipe is")
+
+    lines = old.split("\n")
+    edits = owners_of(lines, {name: unified(old, new, base, name)})
+    theirs = owners_of(lines, {part: read(RECIPES[part]) for part in included(name)})
+    if any(edit.start == edit.end for edit in theirs):
+        sys.exit(f"error: {name} is a bundle: edit {RECIPES[name]}, or one of its recipes")
+    return edited(lines, {edit: name for edit in edits if edit not in theirs})
+
+
 def refreshed(name: str, variant: Path | None = None) -> str:
     """The recipe's notes, then its diff against today's version of the script that it names."""
-    notes, _, diff = read(RECIPES[name]).partition("\n--- ")
+    text = read(RECIPES[name])
+    diff = text.partition("\n--- ")[2]
+    if not diff.strip() and included(name) and not variant:
+        return text
     if not diff.strip():
         sys.exit(f"error: {RECIPES[name]} names no script in a line like `--- ppo_gnn_task.py`")
 
     base = ROOT / diff.split()[0]
-    old = stamped(read(base))
-    new = stamped(read(variant).rstrip("\n") + "\n" if variant else apply(name, base))
-    if new == old or kind_of(new) != kind_of(old):
-        sys.exit(f"error: {variant} must be a changed copy of {base.name}, as the {name} recipe is")
-
-    old_lines = old.splitlines(keepends=True)
-    new_lines = old_lines[:1] + new.splitlines(keepends=True)[1:]  # the stamp is no part of a diff
-    lines = difflib.unified_diff(old_lines, new_lines, base.name, f"{base.stem}_{name}.py", n=2)
-    return notes + "\n" + "".join(lines)
+    try:
+        new = own_part(name, base, variant) if variant else merged(read(base), {name: text})
+    except Misfit as error:
+        sys.exit(f"error: {base}: {error}")
+    fresh = notes_of(text) + "\n" + unified(read(base), new, base, name)
+    has_only_moved = re.sub(r"(?m)^@@.*", "", fresh) == re.sub(r"(?m)^@@.*", "", text)
+    return text if has_only_moved else fresh
 
 
-def make(recipes: str, script: Path, out: Path | None) -> None:
-    text = apply(recipes, script)
-    out = (out or Path(f"{script.stem}_{recipes.replace('+', '_')}.py")).expanduser()
+def make(recipes: str, script: Path, out: Path | None, without: list[str]) -> None:
+    text = apply(recipes, script, without)
+    out = (out or Path(f"{variant_stem(script.stem, recipes, without)}.py")).expanduser()
     with open(out, "x", encoding="utf-8") as file:  # never over a variant that may have been edited
         file.write(text)
-    print(f"wrote {out}")
+    print(f"wrote {out}, with {', '.join(chosen(recipes, without))}")
+
+
+def variant_stem(stem: str, recipes: str, without: Collection[str]) -> str:
+    return "_".join([stem, *filter(None, recipes.split("+")), *(f"no_{x}" for x in without)])
 
 
 def refresh(names: list[str], variant: Path | None) -> None:
     for name in names:
         text = refreshed(name, variant)
-        RECIPES[name].write_text(text, encoding="utf-8", newline="\n")
-        print(f"refreshed {name}")
+        if text != read(RECIPES[name]):
+            RECIPES[name].write_text(text, encoding="utf-8", newline="\n")
+            print(f"refreshed {name}")
 
 
 def parse_args() -> argparse.Namespace:
@@ -109,6 +164,13 @@ def parse_args() -> argparse.Namespace:
     command.add_argument("recipe", help=f"one or more, joined by +, of: {', '.join(RECIPES)}")
     command.add_argument("script", type=script_path)
     command.add_argument("--out", type=Path, help="default: SCRIPT_RECIPE.py in the current folder")
+    command.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave out a recipe that another includes; repeatable",
+    )
 
     command = commands.add_parser("refresh", help="rewrite the diffs")
     command.add_argument("recipe", nargs="?", choices=RECIPES, help="default: all")
@@ -124,7 +186,7 @@ def main() -> None:
     args = parse_args()
     try:
         if args.command == "make":
-            make(args.recipe, args.script, args.out)
+            make(args.recipe, args.script, args.out, args.without)
         else:
             refresh([args.recipe] if args.recipe else list(RECIPES), args.variant)
     except OSError as error:

@@ -14,7 +14,6 @@ As a Slurm job array:
 
 import argparse
 import contextlib
-import hashlib
 import importlib.util
 import math
 import os
@@ -24,20 +23,16 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from tqdm import tqdm
 
 import recipe
-from sweep import failures, pack
-from sweep.grid import Combination, clash, combinations, parse_axis
+from sweep import failures, pack, reuse
+from sweep.grid import clash, parse_axis
 from sweep.launch import Job, default_workers, run_locally, run_on_slurm, slurm_logs
-from sweep.own_modules import own_modules
+from sweep.plan import Plan, make_plan, write_snapshots
 from sweep.suites import SEQUENCE_FLAGS, SUITES, Entry, analysis_flags, design_of
-from variants.stamp import release_of
 
 TOOLS = Path(__file__).resolve().parent
 ROOT = TOOLS.parent
@@ -48,7 +43,6 @@ PUBLISHED_SEQUENCE = [  # in a checkout, or installed
 sys.path.append(str(ROOT))  # for analyze.py
 MAX_RUNS = 10_000
 MAX_SEED = 2**32 - 1
-UNWATCHED = "Data files and packages are not watched: after a change there, take a new --out."
 
 
 # ==== The command line ============================================================================
@@ -80,13 +74,18 @@ def user_path(text: str) -> Path:
     return path
 
 
+def script_path(text: str) -> Path:
+    """A file of yours, or else the project's own script of that name."""
+    return recipe.script_path(text) if not user_path(text).exists() else user_path(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("suite", nargs="?", choices=SUITES)
-    add("--script", type=user_path, help="sweep this script; its flags go after --")
+    add("--script", type=script_path, help="sweep this script; its flags go after --")
     add("--seeds", type=seed_list, help="such as 1-10 or 1,3,8 (default: the suite's, or 1-5)")
     add("--only", action="append", metavar="LABEL", help="run this entry of the suite; repeatable")
     add(
@@ -175,112 +174,6 @@ def parse_args() -> argparse.Namespace:
     return args
 
 
-# ==== The plan ====================================================================================
-class Plan(NamedTuple):
-    jobs: list[Job]
-    snapshots: dict[Path, bytes]  # the content of each script and module that the jobs run
-
-
-class Variant(NamedTuple):
-    """The runs that differ only in their seed."""
-
-    name: str
-    flags: list[str]
-    script: Path  # where the snapshot lies
-    source: bytes
-    modules: dict[str, bytes]  # by path, relative to the script's folder
-
-
-def fingerprint(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
-
-
-def folder_name(*parts: str) -> str:
-    return "__".join(part for part in parts if part)
-
-
-@cache
-def needs_trust(source: bytes) -> bool:
-    """Whether the script is an edited copy, which refuses to resume unless it is told to."""
-    text = source.decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    return "resume_edited" in text and release_of(text) is None
-
-
-def plan_seeds(args: argparse.Namespace, variants: list[Variant]) -> Plan:
-    plan = Plan([], {})
-    for variant in variants:
-        plan.snapshots[variant.script] = variant.source
-        for file, source in variant.modules.items():
-            plan.snapshots[variant.script.parent / file] = source
-
-    for seed in args.seeds:  # seed by seed, so that a part is a whole small study
-        for variant in variants:
-            flags = [*variant.flags, "--seed", str(seed)]
-            job = Job(variant.script, flags, args.out / f"{variant.name}__{seed}")
-            if needs_trust(variant.source):
-                job.flags += ["--resume-edited"] if args.resume_edited else []
-                job.is_resumable = args.resume_edited
-            plan.jobs.append(job)
-    return plan
-
-
-def suite_variants(args: argparse.Namespace, entry: Entry, encoder: str) -> Iterator[Variant]:
-    original = ROOT / f"ppo_{encoder}_{entry.experiment}.py"
-    stem = original.stem
-    source = original.read_bytes()
-    if entry.recipe:
-        stem += "_" + entry.recipe.replace("+", "_")
-        source = recipe.apply(entry.recipe, original).encode()
-    script = args.out / "scripts" / f"{stem}.py"
-
-    for combination in combinations(args.grid):
-        name = folder_name(stem, entry.label, combination.label)
-        if extra := [*args.flags, *combination.flags]:
-            name += f"-{fingerprint(extra)}"
-        flags = [*entry.flags.split(), *extra]
-        modules = own_modules(original, source, flags)
-        yield Variant(name, flags, script, source, modules)
-
-
-def plan_suite(args: argparse.Namespace) -> Plan:
-    variants: list[Variant] = []
-    for entry in args.entries:
-        for encoder in entry.encoders:
-            variants += suite_variants(args, entry, encoder)
-    return plan_seeds(args, variants)
-
-
-def sweep_variant(args: argparse.Namespace, source: bytes, combination: Combination) -> Variant:
-    flags = [*args.flags, *combination.flags]
-    modules = own_modules(args.script, source, flags)
-
-    code = [source, *modules.items()]
-    name = folder_name(args.script.stem, combination.label, fingerprint(*code, flags))
-    script = args.out / "scripts" / fingerprint(*code) / args.script.name
-    return Variant(name, flags, script, source, modules)
-
-
-def plan_sweep(args: argparse.Namespace) -> Plan:
-    """Other code or flags get other folders, so that earlier runs are never taken for these."""
-    source = args.script.read_bytes()
-    return plan_seeds(args, [sweep_variant(args, source, x) for x in combinations(args.grid)])
-
-
-def write_snapshots(snapshots: dict[Path, bytes]) -> None:
-    """An earlier snapshot stays, so that one study is made by one version of the code."""
-    for path, source in snapshots.items():
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(".partial")
-            partial.write_bytes(source)
-            partial.replace(path)
-        elif path.read_bytes() != source:
-            print(
-                f"note: going on with {path}, which is older than your script; "
-                "a new --out takes the new code"
-            )
-
-
 # ==== The study ===================================================================================
 def train(args: argparse.Namespace, jobs: list[Job]) -> None:
     todo = [job for job in jobs if not job.finished]
@@ -304,10 +197,14 @@ def unpacked(args: argparse.Namespace, jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if job.run_dir.name not in held]
 
 
-def analysis_command(args: argparse.Namespace) -> list[str]:
+def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
+    held = pack.held(args.pack) if args.pack else set()  # those are read from the zip alone
     paths = [args.out]
-    if args.pack and (args.pack.exists() or args.dry_run):
-        held = pack.held(args.pack)  # each run is read once, and from the zip if it is there
+    if args.suite and plan.has_strangers:  # they are no part of this suite, whatever their names
+        runs = [job.run_dir for job in plan.jobs]
+        paths = [args.pack / run.name if run.name in held else run for run in runs]
+        paths = [path for path in paths if path.name in held or path.exists() or args.dry_run]
+    elif args.pack and (args.pack.exists() or args.dry_run):
         folders = sorted(config.parent for config in args.out.rglob("config.json"))
         paths = [args.pack, *(folder for folder in folders if folder.name not in held)]
     command = [sys.executable, ROOT / "analyze.py", *paths, *args.published]
@@ -328,6 +225,11 @@ def problems(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
     return lines
 
 
+def is_outdated(job: Job) -> bool:
+    config = reuse.read_config(job.run_dir) or {}
+    return job.is_fresh and bool(config.get("edits") or reuse.changed_files(config))
+
+
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     """Trains and analyses. Returns what went wrong, or else the analysis's exit status."""
     jobs = unpacked(args, plan.jobs)
@@ -335,7 +237,6 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     write_snapshots(plan.snapshots)
     if args.pack:
         print(f"{args.pack} holds {skipped} of the {len(plan.jobs)} runs")
-        pack.warn_of_other_code(args.pack, plan.jobs)
         pack.add_finished(args.pack, jobs)
 
     reused = skipped + sum(job.finished for job in jobs)
@@ -344,9 +245,14 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
 
     status = 1
     if skipped or any(job.finished for job in jobs):
-        status = subprocess.run(analysis_command(args)).returncode
+        status = subprocess.run(analysis_command(args, plan)).returncode
     if reused:
-        print(f"{reused} of the {len(plan.jobs)} runs were reused, not trained now. {UNWATCHED}")
+        print(f"{reused} of the {len(plan.jobs)} runs were reused, not trained now.")
+    if outdated := [job for job in jobs if is_outdated(job)]:
+        print(
+            f"note: a file changed while {len(outdated)} of the runs read it, or after. They are "
+            "arms of their own, and the same command trains them anew."
+        )
     return "\n".join(problems(args, jobs)) or status
 
 
@@ -354,16 +260,16 @@ def main() -> None:
     args = parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as for Ctrl-C: stop the runs first
     try:
-        plan = plan_sweep(args) if args.script else plan_suite(args)
+        plan = make_plan(args, ROOT)
         if args.dry_run:
             for job in unpacked(args, plan.jobs):
                 print(shlex.join(job.command))
-            print(shlex.join(analysis_command(args)))
+            print(shlex.join(analysis_command(args, plan)))
         else:
             sys.exit(run_study(args, plan))
     except KeyboardInterrupt:
         sys.exit("stopped; the same command goes on from the last checkpoints")
-    except (OSError, SyntaxError, RuntimeError) as error:  # the last when sbatch refuses a job
+    except (OSError, RuntimeError) as error:  # the last when sbatch refuses a job
         sys.exit(f"error: {error}")
 
 

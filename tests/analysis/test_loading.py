@@ -130,7 +130,7 @@ def test_without_a_checkpoint_a_log_that_ends_early_is_named(tmp_path):
     for seed, last in (1, 6000), (2, 2000), (3, 0):
         episodes = [(step, 0, 0.5) for step in range(500, last + 1, 500)]
         domain_run(tmp_path, seed=seed, episodes=episodes, phase_steps=1000)
-    assert "may have been cut: cnn, seed 2; cnn, seed 3." in report(tmp_path).text
+    assert "not in the paper's figures and tests: cnn, seed 2." in report(tmp_path).text
 
 
 def test_an_unfinished_run_is_left_out_unless_a_part_of_it_is_asked_for(tmp_path):

@@ -58,7 +58,7 @@ def test_a_documented_command_is_accepted(command, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.argv", shlex.split(command.replace(OWN_ROOM, "MiniGrid-Empty-5x5-v0")))
     name = Path(shlex.split(command)[0].replace("my_idea", "ppo_gnn_task"))
     if variant := re.fullmatch(rf"({'|'.join(NAMES)})_(\w+)", name.stem):
-        names = "+".join(re.findall("|".join(recipe.RECIPES), variant[2]))
+        names = "+".join(re.findall("|".join(sorted(recipe.RECIPES, key=len)[::-1]), variant[2]))
         name.write_text(recipe.apply(names, ROOT / f"{variant[1]}.py"))
     module = load(name.resolve() if variant else ROOT / name)
     if hasattr(module, "check_args"):

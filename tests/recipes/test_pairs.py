@@ -7,27 +7,46 @@ import pytest
 import recipe
 from harness import ROOT, run, tiny, warnings_of
 
-GRAPH_ENCODERS = {"attention", "edge_index", "objects", "cells"}
-SETTINGS = {"count_bonus", "objects", "small_cnn", "text"}  # each makes onehot the default input
+ENCODERS = {"attention", "edge_index", "objects", "cells", "projections", "small_cnn"}
+SINGLE_VIEWS = {"ewc", "replay", "reservoir", "self_imitation"}
 
 
-def is_refused(pair):
-    encoders = pair & {*GRAPH_ENCODERS, "small_cnn"}
-    forgets_its_memory = "memory" in pair and pair & {"ewc", "replay", "reservoir"}
-    return len(encoders) == 2 or forgets_its_memory or "pixels" in pair and pair & SETTINGS
+def is_refused(names):
+    parts = {*names, *(part for name in names for part in recipe.included(name))}
+    two_inputs = {"pixels", "rare_rewards"} <= parts
+    forgets_its_memory = "memory" in parts and parts & SINGLE_VIEWS
+    return len(parts & ENCODERS) > 1 or two_inputs or forgets_its_memory
 
 
-@pytest.mark.parametrize("names", ["+".join(x) for x in combinations(recipe.RECIPES, 2)])
-def test_a_pair(tmp_path, names):
-    pair = set(names.split("+"))
-    base = ROOT / ("ppo_cnn_task.py" if "small_cnn" in pair else "ppo_gnn_task.py")
-    if is_refused(pair):
-        with pytest.raises(SystemExit, match="|".join(pair)):
-            recipe.apply(names, base)
-        return
+def base_of(names):
+    return ROOT / ("ppo_cnn_task.py" if "small_cnn" in names else "ppo_gnn_task.py")
 
-    path = tmp_path / base.name
-    path.write_text(recipe.apply(names, base))
-    sizes = "--phase-steps 32 --total-timesteps 64 --eval-episodes 0".split()
-    result = run(path, *tiny(path), *sizes)
+
+def groups():
+    """A few large groups, so that each pair that combines lies in one of them."""
+    found = []
+    for pair in combinations(recipe.RECIPES, 2):
+        if not is_refused(pair) and not any(set(pair) <= set(group) for group in found):
+            group = list(pair)
+            for name in recipe.RECIPES:
+                if name not in group and not is_refused([*group, name]):
+                    group.append(name)
+            found.append(group)
+    return ["+".join(group) for group in found]
+
+
+def test_what_does_not_combine_is_refused_by_name():
+    pairs = [pair for pair in combinations(recipe.RECIPES, 2) if is_refused(pair)]
+    assert ("memory", "replay") in pairs
+    for pair in pairs:
+        parts = [*pair, *recipe.included(pair[0]), *recipe.included(pair[1])]
+        with pytest.raises(SystemExit, match="|".join(parts)):
+            recipe.apply("+".join(pair), base_of(pair))
+
+
+@pytest.mark.parametrize("names", groups())
+def test_all_others_train_together(tmp_path, names):
+    path = tmp_path / base_of(names).name
+    path.write_text(recipe.apply(names, base_of(names)))
+    result = run(path, *tiny(path), *"--phase-steps 32 --total-timesteps 64".split())
     assert result.code == 0 and not warnings_of(result), result.err

@@ -92,13 +92,13 @@ def test_the_ratio_is_1_in_a_rollout_that_starts_inside_episodes(variant, played
     assert abs(losses["losses/approx_kl"]) < 1e-7
 
 
-def test_gradients_reach_back_to_the_episodes_start_and_no_further(variant, played):
+def test_gradients_reach_back_to_the_episodes_start_and_no_further(played):
     _, agent, _, (batch, _) = played
-    sequences = variant.Batch(*(column.unflatten(0, (6, 3)) for column in batch))
-    views = sequences.views.float().requires_grad_()
-    _, values = variant.unroll(agent, sequences._replace(views=views))
-    values.view(6, 3)[5, 2].backward()  # the last step of the third copy's second episode
-    assert views.grad.flatten(2).any(2).nonzero().tolist() == [[3, 2], [4, 2], [5, 2]]
+    rows = torch.arange(18).view(6, 3).T.flatten()  # copy by copy
+    views = batch.views[rows].float().requires_grad_()
+    _, values, _ = agent(views, batch.memories[rows], batch.starts[rows])
+    values.view(3, 6)[2, 5].backward()  # the last step of the third copy's second episode
+    assert views.grad.view(3, 6, -1).any(2).nonzero().tolist() == [[2, 3], [2, 4], [2, 5]]
 
 
 def test_it_learns_a_cue_that_the_plain_script_cannot(variant, tmp_path):

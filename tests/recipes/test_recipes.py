@@ -2,8 +2,10 @@
 
 import copy
 import importlib
+import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -30,6 +32,7 @@ from harness import (
     weights,
 )
 from samples import gradients, random_views, rollout
+from sweep import suites
 
 FITS = {
     "replay": "task",
@@ -47,6 +50,13 @@ FITS = {
     "objects": "gnn",
     "cells": "gnn",
     "small_cnn": "cnn",
+    "rare_rewards": "ppo",
+    "idle_mask": "ppo",
+    "self_imitation": "ppo",
+    "touch_bonus": "ppo",
+    "zero_mean_bonus": "ppo",
+    "projections": "gnn",
+    "solver": "gnn",
 }
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 
@@ -70,7 +80,7 @@ def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
         assert logits.shape == (2, 7)
 
 
-@pytest.mark.parametrize("command", ["check --ignore I001", "format --diff"])
+@pytest.mark.parametrize("command", ["check --ignore I001,E402", "format --diff"])
 def test_variants_keep_the_scripts_style(tmp_path, command):
     for name in recipe.RECIPES:
         (tmp_path / f"{name}.py").write_text(recipe.apply(name, ROOT / f"{bases(name)[-1]}.py"))
@@ -105,6 +115,9 @@ def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name):
         ("count_bonus", "bonus_coef", np.inf),
         ("memory", "num_minibatches", 9),
         ("objects", "max_nodes", 4),
+        ("idle_mask", "mask_floor", 0),
+        ("self_imitation", "imitation_size", 0),
+        ("touch_bonus", "touch_coef", -1),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(make, name, flag, value):
@@ -143,8 +156,8 @@ def test_the_replay_memory_is_bounded_and_holds_each_tasks_own_views(make, tmp_p
     assert (types == constants.OBJECT_TO_IDX["door"]).any(1).tolist() == [True, False, False]
     assert (types == constants.OBJECT_TO_IDX["goal"]).any(1).tolist() == [False, True, False]
 
-    just_left = variant.cloning_loss(variant.Args(), agent, [2])
-    left_long_ago = variant.cloning_loss(variant.Args(), agent, [0])
+    just_left = variant.cloning_loss(variant.Args(), agent, {2: 40})
+    left_long_ago = variant.cloning_loss(variant.Args(), agent, {0: 40})
     assert just_left < left_long_ago / 10
     first_step, _ = scalars(tmp_path / "run")["losses/cloning"][0]
     assert first_step == 96  # the first update with another task to remember
@@ -185,45 +198,82 @@ def test_the_reservoir_keeps_the_policy_with_which_each_visit_ended(make, tmp_pa
 @pytest.mark.parametrize(("flag", "step"), [("--no-l2-init", 128), ("--l2-init", 0)])
 def test_l2_anchors_at_the_last_switch_or_at_the_start(make, tmp_path, flag, step):
     variant = make("l2", "ppo_cnn_task")
-    flags = "--task-steps 128 --total-timesteps 192 --eval-episodes 0 --keep-checkpoints".split()
+    flags = (
+        "--task-steps 128 64 64 --total-timesteps 256 --eval-episodes 0 --keep-checkpoints".split()
+    )
     train(variant, tmp_path / "run", flag, *flags)
     anchored = variant.load_agent(tmp_path / "run", f"checkpoints/{step}.pt")
-    assert variant.load_agent(tmp_path / "run").l2_anchor.equal(flat(anchored))
+    later = variant.load_agent(tmp_path / "run", "checkpoints/128.pt")
+    assert later.anchor.weights.equal(flat(anchored))
     assert min(at for at, loss in scalars(tmp_path / "run")["losses/l2"] if loss) == step + 32
 
 
-def test_each_switch_adds_a_fisher_matrix_of_unit_trace(make):
+def test_the_fisher_matrix_is_that_of_a_plain_loop_with_unit_trace(make):
     variant = make("ewc", "ppo_cnn_task")
-    args = variant.Args(ewc_decay=0.5, view_size=3)
-    agent = variant.Agent(args)
-    batch, _ = rollout(variant, args, agent, [variant.make_train_env(args, 0)], steps=1)
-    rng = np.random.default_rng(0)
+    agent = variant.Agent(variant.Args(view_size=3))
+    agent.actor[-1].weight.data *= 200  # far from uniform, and unlike from view to view
+    views = random_views(variant, count=12, view_size=3)
+    assert 2 < len(views.unique(dim=0)) < 12
 
-    # The definition: the expectation, over actions, of the squared gradient.
-    expected = torch.zeros_like(agent.fisher)
-    for action in range(7):
-        agent.zero_grad()
-        logits, values = agent(batch.views)
+    expected = torch.zeros_like(flat(agent))
+    for view, action in itertools.product(views, range(7)):
+        logits, values = agent(view[None])
         log_prob = logits.log_softmax(1)[0, action]
         gradient = torch.cat([x.flatten() for x in gradients(log_prob + 0 * values[0], agent)])
         expected += log_prob.exp().detach() * gradient.square()
-    variant.consolidate(args, agent, batch, rng, samples=400)
-    assert (agent.fisher - expected / expected.sum()).abs().sum() < 0.2
-    assert agent.fisher.sum() == pytest.approx(1, abs=1e-4)
-    assert agent.anchor.equal(flat(agent))
+    agent.elastic.consolidate(agent, views, decay=0.5)
+    torch.testing.assert_close(
+        agent.elastic.fisher, expected / expected.sum(), atol=1e-9, rtol=1e-3
+    )
+    assert agent.elastic.anchor.equal(flat(agent))
 
-    agent.actor[-1].weight.data *= 100  # far larger gradients count no more
-    variant.consolidate(args, agent, batch, rng, samples=4)
-    assert agent.fisher.sum() == pytest.approx(1.5, abs=1e-4)
+    agent.actor[-1].weight.data /= 100  # far smaller gradients count no less
+    agent.elastic.consolidate(agent, views, decay=0.5)
+    assert agent.elastic.fisher.sum() == pytest.approx(1.5, abs=1e-4)
 
     agent.actor[-1].bias.data[0] = 1000  # a certain policy adds nothing, and no NaN
-    variant.consolidate(args, agent, batch, rng, samples=4)
-    assert agent.fisher.sum() == pytest.approx(0.75, abs=1e-4)
+    agent.elastic.consolidate(agent, views, decay=0.5)
+    assert agent.elastic.fisher.sum() == pytest.approx(0.75, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", suites.METHODS)
+def test_a_methods_default_is_that_of_its_published_row(make, name):
+    method = suites.METHODS[name]
+    default = getattr(make(name, "ppo_cnn_task").Args, method.flag[2:].replace("-", "_"))
+    assert default == method.chosen
+
+
+@pytest.mark.parametrize("name", [*suites.METHODS, "idle_mask"])
+def test_a_method_fits_a_network_that_is_frozen_in_part_and_has_grown(make, tmp_path, name):
+    source = Path(make(name, "ppo_cnn_task").__file__).read_text()
+    end = "\n    def forward(self, views: Tensor | Array)"
+    added = "        self.encoder.stem.requires_grad_(False)\n        self.more = nn.Linear(2, 2)\n"
+    (tmp_path / "my_task.py").write_text(source.replace(end, added + end))
+    train(tmp_path / "my_task.py", tmp_path / "run", "--keep-checkpoints", "--eval-episodes", 0)
+    mine = load(tmp_path / "my_task.py")
+    first, last = (mine.load_agent(tmp_path / "run", f"checkpoints/{x}.pt") for x in (0, 192))
+    assert flat(first.encoder.stem).equal(flat(last.encoder.stem))
+    assert not flat(first.actor).equal(flat(last.actor))
+
+
+def test_a_short_visit_takes_no_room_from_the_replay_of_the_others(make, tmp_path):
+    variant = make("replay", "ppo_cnn_task")
+    flags = "--task-steps 256 64 64 --total-timesteps 384 --replay-size 200 --eval-episodes 0"
+    train(variant, tmp_path / "run", *flags.split())
+    agent = variant.load_agent(tmp_path / "run")
+    assert agent.old_views.flatten(2).any(2).sum(1).tolist() == [200, 64, 64]
+
+    shown = []
+    agent.register_forward_pre_hook(lambda _, inputs: shown.append(inputs[0]))
+    variant.cloning_loss(variant.Args(replay_batch=500), agent, {0: 200, 1: 64})
+    assert shown[0].flatten(1).any(1).all()  # no empty slot is drawn
 
 
 @pytest.mark.parametrize("name", ["ewc", "l2", "replay", "reservoir", "shrink_perturb"])
 def test_a_method_waits_for_the_switch_however_often_it_is_evaluated(make, tmp_path, name):
-    flags = "--task-steps 128 --total-timesteps 192 --eval-episodes 0 --keep-checkpoints".split()
+    flags = (
+        "--task-steps 128 64 64 --total-timesteps 256 --eval-episodes 0 --keep-checkpoints".split()
+    )
     train(make(name, "ppo_cnn_task"), tmp_path / "variant", *flags)
     train(ROOT / "ppo_cnn_task.py", tmp_path / "plain", *flags)
     for step, is_same in (128, True), (192, False):

@@ -138,6 +138,34 @@ def test_another_network_with_the_same_shapes_is_not_loaded(domain_script, tmp_p
     assert domain_script.load_agent(tmp_path / "mine", check=False).args.num_steps == 16
 
 
+def test_a_layer_may_leave_its_size_open(tmp_path):
+    layers = ("[DenseSAGEConv(32, 64), DenseSAGEConv(64, 128)]", "[GCN(-1, 64), GCN(-1, 128)]")
+    imported = ("import DenseSAGEConv", "import DenseGCNConv as GCN")
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", layers, imported)
+    train(mine, tmp_path / "run", "--keep-checkpoints")
+    agent = load(mine).load_agent(tmp_path / "run", "checkpoints/0.pt")
+    weight = agent.encoder.graph_layers[0].lin.weight
+    torch.testing.assert_close(weight.T @ weight, 2 * torch.eye(32), atol=1e-4, rtol=0)
+
+
+def test_calls_by_keywords_get_the_shortcuts_too(script, finished_run, tmp_path):
+    keywords = "update(args=args, agent=agent, optimizer=optimizer, batch=batch, rng=rng)"
+    change = ("update(args, agent, optimizer, batch, rng)", keywords)
+    mine = edited(script.__name__, tmp_path / f"{script.__name__}.py", change)
+    train(mine, tmp_path / "run", "--shortcuts")
+    assert_same_run(tmp_path / "run", finished_run)
+
+
+def test_weights_of_another_shape_get_one_line(tmp_path):
+    mine = edited(
+        "ppo_gnn_domain",
+        tmp_path / "mine.py",
+        ("SAGEConv(32, 64), DenseSAGEConv(64", "SAGEConv(32, 8), DenseSAGEConv(8"),
+    )
+    with pytest.raises(SystemExit, match="does not fit: size mismatch for encoder.graph_layers"):
+        load(mine).load_agent(ROOT / "tests" / "fixtures" / "format1_optional", check=False)
+
+
 def test_a_bug_in_an_edit_shows_its_traceback(tmp_path):
     mine = edited("ppo_gnn_domain", tmp_path / "mine.py", before(LOSS, "    open('no such file')"))
     result = run(mine, *tiny(mine))

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import odd_envs
 from harness import ROOT, assert_refused, assert_same_run, run, table, tiny, weights
 
 
@@ -37,6 +38,8 @@ def test_a_whole_grid_of_the_views_size_trains(on, tmp_path):
     ("words", "cause"),
     [
         ("Whole7 --features onehot", "--features"),
+        ("Type13", "shows type 13, which MiniGrid's tables lack"),
+        ("State9", "shows state 9"),
         *(
             (name, "view of ids")
             for name in "Whole8 Pixels OneHot Flat Symbolic Stacked Halved".split()
@@ -60,6 +63,22 @@ def test_return_and_success(on, tmp_path, name, mean, success):
     assert on(name, "--eval-episodes", 8).code == 0
     scores = table(tmp_path / name, "evals")[["return", "success"]]
     assert scores.values.tolist() == [pytest.approx([mean, success])] * 2
+
+
+def test_an_id_that_appears_later_is_named_too(on):
+    assert_refused(on("Later", "--features", "onehot"), "shows colour 7")
+
+
+@pytest.mark.parametrize("name", ["Levels", "Drawn"])
+def test_an_evaluation_needs_few_resets(task_script, monkeypatch, name):
+    resets = []
+    reset = odd_envs.EmptyEnv.reset
+    monkeypatch.setattr(
+        odd_envs.EmptyEnv, "reset", lambda *x, **y: resets.append(1) or reset(*x, **y)
+    )
+    envs = task_script.make_eval_envs(task_script.Args(eval_episodes=128), f"{name}-v0", "original")
+    starts = [(env.reset(seed=1)[0].tobytes(), env.unwrapped.np_random_seed) for env in envs]
+    assert len(set(starts)) == 4 and len(resets) < 3 * 128
 
 
 def test_an_episode_that_never_ends_gets_a_message(on):

@@ -1,12 +1,15 @@
 """No trick for speed may change a result."""
 
 import copy
+import functools
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from minigrid.core.grid import Grid
 from minigrid.envs import EmptyEnv
+from minigrid.minigrid_env import MiniGridEnv
 
 import ppo_gnn_task
 from samples import random_batch, random_views, rollout
@@ -67,6 +70,28 @@ class Blind(EmptyEnv):
 def test_a_users_environment_keeps_its_own_view(script, monkeypatch):
     monkeypatch.setitem(gym.registry, "Blind-v0", gym.envs.registration.EnvSpec("Blind-v0", Blind))
     assert not script.make_env(script.Args(), "Blind-v0").reset(seed=0)[0].any()
+
+
+PATCHES = {
+    (Grid, "encode"): lambda image: image // 2,
+    (Grid, "slice"): lambda grid: grid.rotate_left(),
+    (Grid, "rotate_left"): lambda grid: Grid(grid.width, grid.height),
+    (Grid, "process_vis"): lambda mask: mask | True,
+    (MiniGridEnv, "gen_obs"): lambda obs: obs | {"image": obs["image"] // 2},
+    (MiniGridEnv, "get_view_exts"): lambda corners: tuple(x + 1 for x in corners),
+}
+
+
+@pytest.mark.parametrize(("owner", "name"), PATCHES)
+def test_a_patch_on_minigrids_classes_reaches_the_agent(make, monkeypatch, owner, name):
+    variant = make("fast_walls", "ppo_cnn_task")
+    env_id = "MiniGrid-DoorKey-8x8-v0" if name == "process_vis" else EMPTY
+    unpatched = variant.make_env(variant.Args(), env_id).reset(seed=0)[0]
+    original = getattr(owner, name)
+    patched = functools.wraps(original)(lambda *x, **y: PATCHES[owner, name](original(*x, **y)))
+    monkeypatch.setattr(owner, name, patched)
+    view = variant.make_env(variant.Args(), env_id).reset(seed=0)[0]
+    assert (view == gym.make(env_id).reset(seed=0)[0]["image"]).all() and (view != unpatched).any()
 
 
 def test_a_copy_of_an_environment_shows_its_own_world(script):

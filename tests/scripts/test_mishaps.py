@@ -88,7 +88,7 @@ def test_another_thread_count_is_said_and_recorded(script, copy):
 
 
 def test_a_finished_run_shows_its_own_returns_under_an_edited_script(script, copy, tmp_path):
-    cheat = ('totals_of(episode)["r"] for episode in episodes], dtype', "7], dtype")
+    cheat = ('episode["episode"]["r"] for episode in episodes], dtype', "7], dtype")
     mine = edited(script.__name__, tmp_path / "mine.py", cheat)
     before = contents(copy)
     assert resume(mine, copy).out.endswith(resume(script, copy).out)

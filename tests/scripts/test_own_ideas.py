@@ -15,7 +15,6 @@ from harness import (
     ROOT,
     assert_refused,
     assert_same_run,
-    config,
     edited,
     resume,
     run,
@@ -122,8 +121,7 @@ def test_the_manuals_environment_is_resumed_filmed_loaded_and_reported(script, m
     train(mine, whole, *flags)
     assert run(mine, *flags, "--run-dir", cut, prepare=at("update", 4, kill)).code < 0
 
-    (tmp_path / "my_envs.py").unlink()  # the folder holds all that is needed
-    result = resume(cut / mine.name, cut, "--capture-video")
+    result = resume(cut / mine.name, cut, "--capture-video", "--resume-edited")
     assert result.code == 0 and not warnings_of(result)
     assert_same_run(cut, whole)
     assert Image.open(cut / "my_envs_MyRoom-v0_original.gif").size == (384, 192)
@@ -132,30 +130,10 @@ def test_the_manuals_environment_is_resumed_filmed_loaded_and_reported(script, m
     program = f"import {mine.stem} as ppo; print(type(ppo.load_agent('.')).__name__)"
     loaded = subprocess.run([sys.executable, "-c", program], cwd=cut, capture_output=True)
     assert loaded.stdout == b"Agent\n"
-    with pytest.raises(SystemExit, match="No module named 'my_envs'"):
-        script.load_agent(cut)
 
-
-def test_a_changed_module_makes_another_arm(script, mine, tmp_path):
-    mine.write_text(mine.read_text().replace("import tyro\n", "import tyro\nimport my_envs\n"))
-    module = tmp_path / "my_envs.py"
-    module.write_text(module.read_text() + "import walls.thick\n")
-    (tmp_path / "walls").mkdir()
-    for seed, text in (1, "A = 1"), (2, "A = 1"), (3, "A = 22"):
-        (tmp_path / "walls" / "thick.py").write_text(text)
-        train(mine, tmp_path / "runs" / str(seed), env_flag(script), "MyRoom-v0", "--seed", seed)
-
-    first = tmp_path / "runs" / "1"
-    assert list(config(first)["modules"]) == ["my_envs.py", "walls/thick.py"]
-    seeds = report(tmp_path / "runs").scores.groupby("arm")["seed"].unique()
-    assert sorted(map(list, seeds)) == [[1, 2], [3]]
-
-    assert (
-        "walls/thick.py differs"
-        in resume(mine, first, "--total-timesteps", 256, "--resume-edited").err
-    )
-    assert (first / "walls" / "thick.py").read_text() == "A = 1"
-    assert [path.read_text() for path in first.glob("edit_*.py")] == ["A = 22"]
+    (tmp_path / "my_envs.py").write_text((tmp_path / "my_envs.py").read_text() + "# changed")
+    loaded = subprocess.run([sys.executable, "-c", program], cwd=cut, capture_output=True)
+    assert b"other code trained" in loaded.stderr
 
 
 @pytest.mark.parametrize("features", ["onehot", "relational"])

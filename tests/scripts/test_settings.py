@@ -77,7 +77,7 @@ def test_a_bad_domain_setting_is_refused_by_name(domain_script, refusal, flags):
 @pytest.mark.parametrize(
     ("env_id", "cause"),
     [
-        ("MiniGrid-GoToObject-8x8-v0", "nearest id is MiniGrid-GoToObject-8x8-N2-v0"),
+        ("MiniGrid-GoToObject-8x8-v0", "MiniGrid-GoToObject-8x8-N2"),
         ("CartPole-v1", "not built on MiniGrid"),
         ("no_such_envs:Room-v0", "No module named 'no_such_envs'"),
     ],
@@ -86,6 +86,12 @@ def test_a_bad_environment_is_refused(script, refusal, env_id, cause):
     flag = "--env-id" if script.EXPERIMENT == "domain" else "--env-ids"
     message = refusal(script, f"{flag} {env_id}")
     assert env_id in message and cause in message
+
+
+@pytest.mark.parametrize("steps", ["28000", "14000 14000 56000"])
+def test_visits_that_outlast_the_run_are_refused(task_script, refusal, steps):
+    message = refusal(task_script, f"--task-steps {steps} --total-timesteps 70000")
+    assert "--task-steps need --total-timesteps 84000" in message
 
 
 def test_a_bad_task_list_is_refused(task_script, refusal):

@@ -74,11 +74,35 @@ def test_a_greedy_agent_does_the_same_in_each_episode_of_one_layout(evaluate, fo
 
 def test_the_code_that_wrote_the_checkpoint_is_the_code_that_runs(evaluate, folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
-    upside_down = ("return self.actor(hidden),", "return -9 * self.actor(hidden),")
+    upside_down = ("= self.actor(hidden)", "= -9 * self.actor(hidden)")
     mine = edited("ppo_gnn_domain", tmp_path / "mine.py", upside_down)
     assert resume(mine, copy, "--resume-edited", "--total-timesteps", 256).code == 0
     assert evaluate(copy).equals(logged(copy))
     assert evaluate(copy, "--checkpoint", "checkpoints/64.pt").equals(logged(copy, 64))
+
+
+def test_a_policy_that_depends_on_a_plain_attribute_is_not_played_in_silence(tmp_path):
+    """With the attribute it wins on Empty by chance, and without it never."""
+    lost = "= self.actor(hidden) + 99 * torch.eye(7)[0] * (not hasattr(self, 'task'))"
+    edits = [
+        ("= self.actor(hidden)", lost),
+        ("    run = Run(", "    agent.task = 1\n    run = Run("),
+    ]
+    train(edited("ppo_gnn_domain", tmp_path / "mine.py", *edits), tmp_path / "run", *EMPTY)
+    tool = [ROOT / "tools" / "evaluate.py", tmp_path / "run", "--out", tmp_path / "out.csv"]
+    assert_refused(run(*tool, "--episodes", 3), "cannot repeat evals.csv", "scores 0.000")
+    assert not (tmp_path / "out.csv").exists()
+    assert run(*tool, "--no-check").code == 0
+
+
+def test_an_input_that_the_agent_cannot_take_gets_one_line(tmp_path):
+    train(ROOT / "ppo_cnn_task.py", tmp_path / "run", "--features", "onehot")
+    text = "import gymnasium, minigrid\nminigrid.core.constants.STATE_TO_IDX['ajar'] = 3\n"
+    text += "gymnasium.register('Ajar-v0', 'minigrid.envs:EmptyEnv')"
+    (tmp_path / "ajar.py").write_text(text)
+    result = run(ROOT / "tools" / "evaluate.py", "run", "--env-ids", "ajar:Ajar-v0", cwd=tmp_path)
+    assert_refused(result, "cannot take ajar:Ajar-v0")
+    assert len(result.err.splitlines()) == 1
 
 
 def test_an_agent_with_a_memory(evaluate, make, tmp_path):

@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 from harness import NAMES, ROOT, assert_same_run, config, on_all_four, run, tiny
+from own_project import FLAGS, write_project
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -75,11 +76,17 @@ def test_an_install_gives_every_command(tmp_path):
     assert all((site / "bin" / name).exists() for name in [*NAMES, "analyze"])
     flags = " ".join([*tiny("domain"), "--total-timesteps 64"])
     assert "reuses no" not in command(f"ppo_cnn_domain {flags} --run-dir first")
-    assert config(tmp_path / "first")["modules"] == {}
+    assert config(tmp_path / "first")["files"] == {}
     assert "switched" in command("mp-ppo-evaluate first")
     command("mp-ppo-recipe make small_cnn+text ppo_cnn_domain.py --out mine.py")
     assert "sequence/runs.zip" in command("mp-ppo-reproduce sequence --script mine.py --dry-run")
-    assert "report.md" in command(f"mp-ppo-reproduce --script mine.py --seeds 1 -- {flags}")
+
+    write_project(tmp_path)
+    flags = " ".join(FLAGS)
+    assert "return 0.250" in command(f"ppo_gnn_task {flags} --run-dir own")
+    assert "return 0.250" in command("mp-ppo-evaluate own")
+    sweep = f"mp-ppo-reproduce --script ppo_cnn_task.py --seeds 1 -- {flags}"
+    assert "report.md" in command(sweep)
 
 
 def test_make_leaves_no_venv_of_a_python_that_is_too_old(tmp_path):

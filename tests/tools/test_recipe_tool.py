@@ -1,14 +1,19 @@
 """tools/recipe.py makes variants, follows the scripts, and loses nothing."""
 
+import ast
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import recipe
-from harness import ROOT
+import release_recipes
+from harness import ROOT, load, train
+from variants import released
 from variants.stamp import release_of, stamped
 
+REGISTER = released.REGISTER
 SCRIPT = ROOT / "ppo_gnn_task.py"
 
 
@@ -79,10 +84,10 @@ def test_refresh_follows_a_script_that_has_moved(command):
 
 def test_refresh_takes_an_edited_variant_and_keeps_the_notes(command):
     notes, _, _ = Path("ewc.diff").read_text().partition("\n--- ")
-    source = recipe.apply("ewc", SCRIPT).replace("samples: int = 128", "samples: int = 64")
+    source = recipe.apply("ewc", SCRIPT).replace("min=1e-30", "min=1e-20")
     Path("mine.py").write_text(source)
     command("refresh", "ewc", "--variant", "mine.py")
-    assert recipe.apply("ewc", SCRIPT) == stamped(source, "ewc")
+    assert stamped(recipe.apply("ewc", SCRIPT)) == stamped(source)
     assert Path("ewc.diff").read_text().startswith(notes)
 
 
@@ -99,7 +104,88 @@ def test_recipes_combine_in_any_order(command):
     command("make", "replay+ewc", "ppo_gnn_task.py")
     text = Path("ppo_gnn_task_replay_ewc.py").read_text()
     assert "def consolidate" in text and "def cloning_loss" in text
-    assert text == recipe.apply("ewc+replay", SCRIPT) and release_of(text) == "ewc+replay"
+    assert text == recipe.apply("ewc+replay", SCRIPT) and re.fullmatch(
+        r"ewc@\w+\+replay", release_of(text)
+    )
+
+
+def test_a_diff_that_has_only_moved_stays_as_it_is(command):
+    before = Path("ewc.diff").read_text()
+    Path(SCRIPT.name).write_text(stamped(SCRIPT.read_text().replace("--seed 3", "--seed 3\n")))
+    command("refresh", "ewc")
+    assert Path("ewc.diff").read_text() == before
+
+
+def test_only_a_recipe_as_released_gives_a_released_variant(command, monkeypatch):
+    assert all(released.label_of({name: x.read_text()}) for name, x in recipe.RECIPES.items())
+    monkeypatch.setitem(recipe.RECIPES, "mine", Path("ewc.diff"))
+    assert release_of(recipe.apply("mine", SCRIPT)) is None
+    assert release_of(recipe.apply("mine+replay", SCRIPT)) is None
+    Path("ewc.diff").write_text(Path("ewc.diff").read_text().replace("0.5 *", "0.4 *"))
+    assert release_of(recipe.apply("ewc", SCRIPT)) is None
+
+
+def test_a_run_does_not_open_in_a_recipe_with_other_arithmetic(make, tmp_path, monkeypatch):
+    train(make("cells", "ppo_gnn_task"), tmp_path / "run")
+    changed = recipe.RECIPES["cells"].read_text().replace("* args.positions", "* 2")
+    monkeypatch.setitem(recipe.RECIPES, "cells", tmp_path / "cells.diff")
+    recipe.RECIPES["cells"].write_text(changed)
+    for module in released, release_recipes:
+        monkeypatch.setattr(module, "REGISTER", Path(shutil.copy(REGISTER, tmp_path)))
+
+    for is_released in False, True:
+        (tmp_path / "new.py").write_text(recipe.apply("cells", SCRIPT))
+        variant = load(tmp_path / "new.py")
+        assert (variant.RELEASE != "edited") == is_released
+        with pytest.raises(SystemExit, match="other code trained"):
+            variant.load_agent(tmp_path / "run")
+        monkeypatch.setattr("sys.argv", ["release_recipes.py", "cells"])
+        release_recipes.main()
+
+
+def test_a_released_run_opens_in_todays_variant_of_its_recipe(make, monkeypatch):
+    folder = ROOT / "tests" / "fixtures" / "format1_modules"
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    assert make("objects", "ppo_gnn_task").load_agent(folder).args.max_nodes == 12
+
+
+def test_a_bundle_is_its_recipes_and_combines_like_one(command, make):
+    command("make", "solver+replay", SCRIPT, "--without", "idle_mask")
+    variant = load(Path("ppo_gnn_task_solver_replay_no_idle_mask.py").resolve())
+    assert variant.Wins and variant.cloning_loss and not hasattr(variant, "IdleMask")
+    assert variant.RELEASE != "edited" and variant.Args.learning_rate == 1e-3
+    for words in "Self-imitation: do again", "Oh et al. 2018", "Replay: keep doing", "Rolnick":
+        assert words in " ".join(variant.__doc__.split())
+    assert "recipe.py" not in variant.__doc__ and "Includes" not in variant.__doc__
+    with pytest.raises(SystemExit, match="--without ewc is not among"):
+        command("make", "solver", SCRIPT, "--without", "ewc")
+
+
+def test_the_five_defaults_stand_in_one_recipe_which_can_be_left_out(make, tmp_path):
+    holders = [name for name, x in recipe.RECIPES.items() if "+    ent_coef" in x.read_text()]
+    assert holders == ["rare_rewards"]
+    assert make("count_bonus", "ppo_gnn_task").Args.ent_coef == 0.02
+    (tmp_path / "bare.py").write_text(recipe.apply("count_bonus", SCRIPT, ["rare_rewards"]))
+    assert (
+        vars(load(SCRIPT).Args(exp_name="bare")).items()
+        < vars(load(tmp_path / "bare.py").Args()).items()
+    )
+
+
+def test_refresh_leaves_out_what_a_recipe_includes(command, monkeypatch):
+    shutil.copy(ROOT / "ppo_gnn_domain.py", ".")
+    monkeypatch.setitem(recipe.RECIPES, "text", Path(shutil.copy(recipe.RECIPES["text"], ".")))
+    before = Path("text.diff").read_text()
+    command("make", "text", "ppo_gnn_domain.py", "--out", "mine.py")
+    command("refresh", "text", "--variant", "mine.py")
+    assert Path("text.diff").read_text() == before
+
+
+def test_notes_stay_text_in_the_docstring(command):
+    notes = 'It has """ and \\N in it.\n\n'
+    Path("ewc.diff").write_text(notes + Path("ewc.diff").read_text())
+    assert notes.strip() in ast.get_docstring(ast.parse(recipe.apply("ewc", SCRIPT)))
 
 
 def test_a_variant_of_an_edited_copy_stays_edited(tmp_path):

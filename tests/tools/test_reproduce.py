@@ -72,7 +72,7 @@ def test_a_dry_run_prints_valid_commands_and_writes_nothing(
     assert "analyze.py" in analysis[1]
     assert not Path("runs").exists()
 
-    reproduce.write_snapshots(reproduce.plan_suite(reproduce.parse_args()).snapshots)
+    reproduce.write_snapshots(reproduce.make_plan(reproduce.parse_args(), ROOT).snapshots)
     for _, script, *flags in (run for run in runs if run[-2].endswith("__2")):
         monkeypatch.setattr(sys, "argv", [script, *flags])
         assert load(Path(script).resolve()).parse_args().seed == 2
@@ -366,11 +366,11 @@ def test_the_default_number_of_workers_fits_the_cards(monkeypatch, gpus, gigabyt
     assert launch.default_workers(use_gpus=False) == 32
 
 
-def test_reused_runs_are_counted_with_a_word_on_data_files(command, capsys):
+def test_reused_runs_are_counted(command, capsys):
     command("--script mine.py --seeds 1-2")
     assert "reused" not in capsys.readouterr().out
     command("--script mine.py --seeds 1-3")
-    assert "2 of the 3 runs were reused, not trained now. Data files" in capsys.readouterr().out
+    assert "2 of the 3 runs were reused, not trained now." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("trust", ["", "--resume-edited", "-- --resume-edited"])

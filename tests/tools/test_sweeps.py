@@ -18,7 +18,6 @@ from harness import ROOT, tiny
 from studies import STAND_IN, example, finished, launcher, starts
 from sweep import pack
 from sweep.launch import Job
-from sweep.own_modules import own_modules
 
 MY_ENVS = """
 import gymnasium as gym
@@ -28,7 +27,6 @@ COPY_A_RUN = f"""
 import shutil, sys
 shutil.copytree({str(ROOT / "tests" / "fixtures" / "format1")!r}, sys.argv[-2])
 """
-SHOW_SIZE = "import my_envs\npathlib.Path(folder, 'size').write_text(str(my_envs.SIZE))\n"
 
 
 @pytest.fixture
@@ -50,10 +48,6 @@ def planned(command, capsys):
 
 def folders(runs):
     return {Path(flags[-2]) for flags in runs}
-
-
-def sizes():
-    return sorted((folder / "size").read_text() for folder in finished())
 
 
 # ==== Grids =======================================================================================
@@ -111,65 +105,8 @@ def test_the_manuals_own_environment_reaches_the_report(command):
     assert "MyRoom-v0" in Path("runs/mine/report/scores.csv").read_text()
 
 
-@pytest.mark.parametrize(
-    ("source", "flags", "needed"),
-    [
-        ("import os, wandb", "--note lone", ""),
-        ("import lone", "", "lone.py"),
-        ("def f():\n    from lone import X", "", "lone.py"),
-        ("importlib.import_module('lone')", "", "lone.py"),
-        ("gym.register('X-v0', 'lone:Room')", "", "lone.py"),
-        ("", "--env-ids A-v0 lone:Room-v0", "lone.py"),
-        ("", "--env-id=lone:Room-v0", "lone.py"),
-        ("import circle", "", "circle.py lone.py"),
-        ("from bare import room", "", "bare/room.py"),
-        ("import pkg", "", "pkg/__init__.py pkg/base.py"),
-        ("", "--env-id pkg.sub.maze:X-v0", "pkg/__init__.py pkg/base.py pkg/sub/maze.py pkg/up.py"),
-    ],
-)
-def test_the_modules_that_a_script_needs_and_no_others(tmp_path, source, flags, needed):
-    files = {
-        "mine.py": source,
-        "lone.py": "",
-        "circle.py": "import mine, circle, lone",
-        "wandb/debug.py": "",
-        "bare/room.py": "",
-        "pkg/__init__.py": "from . import base",
-        "pkg/base.py": "",
-        "pkg/up.py": "",
-        "pkg/unused.py": "",
-        "pkg/sub/maze.py": "from ..up import *",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    found = own_modules(tmp_path / "mine.py", source.encode(), flags.split())
-    assert found == {name: files[name].encode() for name in needed.split()}
-
-
-def test_an_edit_of_a_module_reaches_only_the_next_sweep_in_new_folders(command):
-    Path("my_envs.py").write_text("SIZE = 5")
-    edit = "pathlib.Path('my_envs.py').write_text('SIZE = 6')"
-    Path("mine.py").write_text(STAND_IN + SHOW_SIZE + edit)
-    assert command("--script mine.py --seeds 1-2 --workers 1") == 0
-    assert sizes() == ["5", "5"]
-
-    assert command("--script mine.py --seeds 1-2") == 0
-    assert sizes() == ["5", "5", "6", "6"]
-
-    Path("notes.py").write_text("not even Python")
-    assert command("--script mine.py --seeds 1-2") == 0
-    assert sizes() == ["5", "5", "6", "6"]
-
-
-def test_a_module_that_does_not_parse_is_named_before_any_run(command):
-    Path("my_envs.py").write_text("\ndef f(:")
-    assert "my_envs.py, line 2" in command("--script mine.py -- --env-id my_envs:MyRoom-v0")
-    assert not Path("runs").exists()
-
-
 # ==== Zips ========================================================================================
-def test_the_manuals_zip_carries_a_study_to_another_machine(command, capsys, tmp_path):
+def test_the_manuals_zip_carries_a_study_to_another_machine(command, tmp_path):
     for script in ROOT.glob("ppo_*.py"):
         Path(script.name).write_text(STAND_IN)
     line = example("Keeping runs in a zip")
@@ -180,16 +117,6 @@ def test_the_manuals_zip_carries_a_study_to_another_machine(command, capsys, tmp
     assert [file.parent.name[-1] for file in Path("runs").rglob("starts")] == ["2"] * 4
     assert len(pack.held(Path("smoke.zip"))) == 8
     assert Path("analysed").read_text() == "smoke.zip"
-    assert "another version" not in capsys.readouterr().out
-
-    shutil.rmtree("runs")
-    Path("analysed").unlink()
-    Path("ppo_cnn_task.py").write_text(STAND_IN + "# edited")
-    assert command(line, root=tmp_path) == 0
-    assert not list(Path("runs").rglob("starts")) and Path("analysed").exists()
-    assert re.findall(r"another version's runs of (\S+);", capsys.readouterr().out) == [
-        "ppo_cnn_task.py"
-    ]
 
 
 def test_the_real_analysis_scores_a_packed_run_as_it_scores_its_folder(command):

@@ -1,6 +1,7 @@
 """Run a list of training jobs to their end, on this machine or as a Slurm job array."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
@@ -21,6 +22,16 @@ EXIT = "==== exit status: "
 LOG_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 FRESH_STARTS = 3  # or a run that is longer than a Slurm job would start again for ever
 SQUEUE_TRIES = 60  # five minutes
+# Runs a snapshot as if it lay where the original does, so that it finds the modules and data there.
+# A script that takes its own text from `__file__` must get the snapshot's name in it.
+RUNNER = """import os, sys
+_, __file__, *sys.argv = sys.argv
+sys.path[0] = os.path.dirname(os.path.realpath(__file__))
+with open(sys.argv[0], "rb") as _snapshot:
+    _source = _snapshot.read()
+__file__ = __file__ if b"co_filename" in _source else sys.argv[0]
+exec(compile(_source, sys.argv[0], "exec"))
+"""
 
 
 def childrens_seconds() -> float:
@@ -33,7 +44,8 @@ class Job:
     script: Path
     flags: list[str]
     run_dir: Path
-    is_resumable: bool = True
+    original: Path | None = None  # of which `script` is a snapshot
+    is_edited: bool = False
     is_fresh: bool = False  # whether this attempt began at step 0
 
     @property
@@ -41,6 +53,20 @@ class Job:
         """The same command starts the run and resumes it."""
         where = ["--run-dir", str(self.run_dir), "--resume"]
         return [sys.executable, str(self.script), *self.flags, *where]
+
+    @property
+    def runner_command(self) -> list[str]:
+        python, *arguments = self.command
+        return [python, "-c", RUNNER, str((self.original or self.script).absolute()), *arguments]
+
+    @property
+    def is_resumable(self) -> bool:
+        """An edited script, or a module of the user's, may hold state that a checkpoint lacks."""
+        try:
+            files = json.loads((self.run_dir / "config.json").read_bytes()).get("first_files")
+        except (OSError, ValueError):
+            files = None
+        return "--resume-edited" in self.flags or not (self.is_edited or files)
 
     @property
     def log(self) -> Path:
@@ -74,7 +100,7 @@ class Job:
         self.note(ATTEMPT + shlex.join(self.command))
         with open(self.log, "ab") as log:
             return subprocess.Popen(
-                self.command,
+                self.runner_command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

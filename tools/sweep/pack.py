@@ -1,6 +1,5 @@
 """A zip of slim run folders that grows with a study, so that a lost machine costs little."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -43,19 +42,6 @@ def configs(pack: Path) -> dict[str, dict[str, Any]]:
             except (KeyError, ValueError) as error:
                 raise RuntimeError(f"{pack} has no valid {name}/config.json") from error
     return found
-
-
-def warn_of_other_code(pack: Path, jobs: list[Job]) -> None:
-    """A suite's folder names do not tell versions of a script apart, but its analysis will."""
-    packed = configs(pack)
-    changed = set()
-    for job in jobs:
-        if config := packed.get(job.run_dir.name):
-            source = job.script.read_text("utf-8-sig").encode()
-            if config.get("script_sha256") != hashlib.sha256(source).hexdigest():
-                changed.add(job.script.name)
-    for name in sorted(changed):
-        print(f"note: {pack} holds another version's runs of {name}; --pool script joins the arms")
 
 
 def merge(new: Path, pack: Path) -> None:

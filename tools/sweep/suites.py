@@ -64,6 +64,7 @@ class Entry(NamedTuple):
     flags: str = ""
     recipe: str = ""  # applied to the script first: NAME, or NAME+NAME
     encoders: tuple[str, ...] = ("cnn", "gnn")
+    without: tuple[str, ...] = ()  # recipes that a bundle would include
 
 
 # ==== The runs ====================================================================================
@@ -185,7 +186,7 @@ SUITES = {
     ],
     "continual": [
         Entry("mission", "task", CONTINUAL),
-        Entry("mission", "task", CONTINUAL, recipe="replay"),
+        Entry("mission", "task", f"{CONTINUAL} --replay-coef 1", recipe="replay"),
     ],
     "cells": [entry for env in ENVS for entry in cells_forms(env)],
     "zoo": [zoo_row(env_id, steps) for env_id, steps in ZOO_STEPS.items()],

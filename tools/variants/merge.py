@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 
@@ -52,15 +53,18 @@ def order(edit: Edit) -> tuple[int, int, int]:
     return edit.start, edit.end, len(first.lstrip()) - len(first)
 
 
-def merged(source: str, diffs: dict[str, str]) -> str:
-    lines = source.split("\n")
-    owners: dict[Edit, str] = {}  # an edit that two diffs share is made once
+def owners_of(lines: list[str], diffs: dict[str, str]) -> dict[Edit, str]:
+    """Each edit, with the name of its diff. An edit that two diffs share is made once."""
+    owners: dict[Edit, str] = {}
     for name, diff in diffs.items():
         try:
             owners |= dict.fromkeys(edits_of(diff, lines), name)
         except Misfit as error:
             raise Misfit(f"{name} does not fit: {error}") from error
+    return owners
 
+
+def edited(lines: list[str], owners: dict[Edit, str]) -> str:
     result: list[str] = []
     position = 0
     previous = ""
@@ -72,3 +76,14 @@ def merged(source: str, diffs: dict[str, str]) -> str:
         position = edit.end
         previous = owners[edit]
     return "\n".join(result + lines[position:])
+
+
+def merged(source: str, diffs: dict[str, str], outranks: Collection[tuple[str, str]] = ()) -> str:
+    """Where (a, b) is in `outranks`, a's rewrite of a line takes the place of b's."""
+    lines = source.split("\n")
+    owners = owners_of(lines, diffs)
+    for first, second in itertools.permutations(list(owners.items()), 2):
+        is_same_line = first[0].start == second[0].start < first[0].end == second[0].end
+        if is_same_line and (first[1], second[1]) in outranks:
+            owners.pop(second[0], None)
+    return edited(lines, owners)

@@ -1,0 +1,145 @@
+"""The parts of the solver: the mask, self-imitation, two bonuses and the encoder."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from minigrid.core.constants import OBJECT_TO_IDX
+
+import recipe
+from harness import ROOT, run, scalars, table, train, warnings_of, weights
+from samples import random_views, rollout
+
+ROOM = "MiniGrid-Empty-5x5-v0"
+LEFT, RIGHT, FORWARD, PICK_UP = range(4)
+
+
+def taught_mask(variant, wrap=lambda env: env):
+    args = variant.Args(env_ids=(ROOM,), features="onehot", num_envs=4)
+    agent = variant.Agent(args)
+    optimizer = torch.optim.Adam(agent.parameters(), 0.01)
+    envs = [wrap(variant.make_env(args, ROOM)) for _ in range(4)]
+    batch, _ = rollout(variant, args, agent, envs, 100)
+    before = agent.actor[0].weight.clone()
+    for _ in range(5):
+        agent.mask.learn(batch.views, batch.actions, optimizer)
+    assert agent.actor[0].weight.equal(before)
+    faces_a_wall = batch.views[:, 3, 5, 0] == OBJECT_TO_IDX["wall"]
+    return agent(batch.views)[0].softmax(1), faces_a_wall
+
+
+def test_the_mask_learns_what_is_idle_where_and_forbids_nothing(make):
+    policy, faces_a_wall = taught_mask(make("idle_mask", "ppo_cnn_task"))
+    assert policy[:, PICK_UP:].sum(1).max() < 0.15 and policy.min() > 0.02 / 7
+    assert policy[faces_a_wall, FORWARD].max() < 0.05 < 0.25 < policy[~faces_a_wall, FORWARD].min()
+
+
+def test_the_mask_knows_no_rule_of_minigrid(make):
+    class Backwards(gym.ActionWrapper):
+        def action(self, action):
+            return 6 - action
+
+    policy, _ = taught_mask(make("idle_mask", "ppo_cnn_task"), Backwards)
+    assert policy[:, :4].sum(1).max() < 0.15
+
+
+@pytest.mark.parametrize("names", ["idle_mask", "idle_mask+memory"])
+def test_the_update_sees_the_policy_that_acted(make, tmp_path, names):
+    variant = make(names, "ppo_cnn_domain")
+    flags = "--num-minibatches 1 --learning-rate 0.01 --precision fp32 --keep-checkpoints"
+    assert not warnings_of(train(variant, tmp_path / "run", *flags.split()))
+    assert max(abs(kl) for _, kl in scalars(tmp_path / "run")["losses/approx_kl"]) < 1e-7
+    first, last = (weights(tmp_path / "run", x) for x in ("checkpoints/0.pt", "checkpoint.pt"))
+    assert not first["mask.output.bias"].equal(last["mask.output.bias"])
+
+
+def test_a_win_is_kept_without_its_detours_and_a_failure_not_at_all(make):
+    variant = make("self_imitation", "ppo_cnn_task")
+    wins = []
+    env = variant.NoteWins(variant.make_env(variant.Args(), ROOM), wins, gamma=0.5)
+    env.reset(seed=0)
+    for _ in range(100):
+        env.step(LEFT)
+    assert not wins
+
+    start, _ = env.reset()
+    for action in [PICK_UP, LEFT, RIGHT, FORWARD, FORWARD, FORWARD, RIGHT, FORWARD, FORWARD]:
+        reward = env.step(action)[1]
+    views, actions, returns = zip(*reversed(wins), strict=True)
+    assert actions == (FORWARD, FORWARD, RIGHT, FORWARD, FORWARD) and (views[0] == start).all()
+    assert returns == pytest.approx([reward / 2**k for k in (4, 3, 2, 1, 0)]) and reward > 0.9
+
+
+def test_only_the_newest_steps_that_beat_the_critic_are_imitated(make):
+    variant = make("self_imitation", "ppo_cnn_task")
+    agent = variant.Agent(variant.Args(imitation_size=4))
+    view = random_views(variant, count=1).numpy()[0]
+    logits, (value,) = (x.detach() for x in agent(view[None]))
+
+    agent.wins.add([(view, LEFT, 9.0)] * 3)
+    agent.wins.add([(view, FORWARD, float(value) + 2)] * 5)
+    expected = -2 * logits.log_softmax(1)[0, FORWARD] + 0.025 * 4
+    assert agent.wins.loss(agent, 16).item() == pytest.approx(expected.item(), rel=1e-4)
+    agent.wins.add([(view, FORWARD, float(value) - 1)] * 4)
+    assert agent.wins.loss(agent, 16) == 0
+
+
+@pytest.mark.parametrize(
+    ("base", "flags"),
+    [
+        ("ppo_cnn_task", f"--env-ids {ROOM} MiniGrid-Empty-6x6-v0 --task-steps 1200 600"),
+        ("ppo_cnn_domain", f"--env-id {ROOM} --switch-prob 1 --switch-start 1000"),
+    ],
+)
+def test_the_wins_outlive_a_phase_and_never_a_switch(make, tmp_path, base, flags):
+    variant = make("self_imitation", base)
+    sizes = "--num-steps 150 --phase-steps 600 --view-size 3 --eval-episodes 0 --keep-checkpoints"
+    train(variant, tmp_path / "run", *flags.split(), *sizes.split(), "--total-timesteps", 1800)
+    written = [
+        weights(tmp_path / "run", f"checkpoints/{x}.pt")["wins.written"] for x in (600, 1200)
+    ]
+    assert 0 < written[0] < written[1]
+
+    agent = variant.load_agent(tmp_path / "run", "checkpoints/1200.pt")
+    seen = []
+    agent.wins.add = lambda _: seen.append(int(agent.wins.written)) or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        variant.train_phase(agent.args, agent, None, type("Run", (), {"step": 1200}))
+    assert seen == [0]
+
+
+def test_a_pair_of_cells_pays_once_in_an_episode(make):
+    variant = make("touch_bonus", "ppo_cnn_domain")
+    env = variant.TouchBonus(variant.make_env(variant.Args(), ROOM), np.zeros(2**16, int), coef=2)
+    for episode in 1, 2:
+        env.reset(seed=0)
+        rewards = [env.step(LEFT)[1] for _ in range(100)]  # a wall twice, then the floor twice
+        assert rewards == pytest.approx([2 / episode**0.5, 0, 2 / episode**0.5] + [0] * 97)
+
+
+def test_a_steady_bonus_comes_to_nothing_and_the_tasks_reward_stays(make):
+    class Steady(gym.Env):
+        def step(self, action):
+            return None, 0.3 + action, False, False, {"bonus": 0.3}
+
+    env = make("zero_mean_bonus", "ppo_cnn_domain").ZeroMeanBonus(Steady(), [0.0])
+    rewards = [env.step(step % 2)[1] for step in range(5000)]
+    assert rewards[0] == pytest.approx(0.3, abs=1e-3)
+    assert rewards[-2:] == pytest.approx([0, 1], abs=1e-3)
+
+
+@pytest.mark.parametrize("side", [3, 7, 9])
+def test_the_regions_tell_every_cell_from_every_other(make, side):
+    regions = make("projections", "ppo_gnn_task").regions(side)
+    assert len(regions.unique(dim=0)) == side**2
+    assert regions[side // 2 * side + side - 1].sum() == 1  # the carried cell
+
+
+def test_the_solver_learns_a_task_with_a_key(tmp_path):
+    script = tmp_path / "solver.py"
+    script.write_text(recipe.apply("solver", ROOT / "ppo_gnn_task.py"))
+    flags = "--env-ids MiniGrid-DoorKey-5x5-v0 --seed 101 --no-cuda --eval-episodes 16"
+    flags += " --total-timesteps 12000 --phase-steps 12000"
+    assert run(script, *flags.split(), "--run-dir", tmp_path / "run").code == 0
+    first, last = table(tmp_path / "run", "evals")["return"]
+    assert first < 0.3 and last > 0.8
