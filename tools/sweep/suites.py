@@ -12,28 +12,57 @@ class Method(NamedTuple):
     chosen: float
 
 
+class Task(NamedTuple):
+    """A row of the zoo: the return to reach, and the steps that a run gets."""
+
+    env_id: str
+    target: float
+    steps: int
+    phase_steps: int
+    measure: str = "return"
+    episodes: int = 64
+
+    def flags(self, steps: int = 0) -> str:
+        budget = f"--total-timesteps {steps or self.steps} --phase-steps {self.phase_steps}"
+        return f"--env-ids {self.env_id} {budget} --eval-episodes {self.episodes}"
+
+
 ENVS = {
     "empty": "MiniGrid-Empty-8x8-v0",
     "door": "MiniGrid-GoToDoor-8x8-v0",
     "object": "MiniGrid-GoToObject-8x8-N2-v0",
 }
-ZOO_STEPS = {
-    "MiniGrid-DoorKey-5x5-v0": 60_000,
-    "MiniGrid-Empty-Random-5x5-v0": 40_000,
-    "MiniGrid-Unlock-v0": 100_000,
-    "MiniGrid-KeyCorridorS3R1-v0": 140_000,
-    "MiniGrid-RedBlueDoors-6x6-v0": 240_000,
-    "MiniGrid-FourRooms-v0": 200_000,
-    "MiniGrid-GoToDoor-5x5-v0": 60_000,
-    "MiniGrid-PutNear-6x6-N2-v0": 400_000,
-    "MiniGrid-MultiRoom-N4-S5-v0": 280_000,
-    "MiniGrid-LockedRoom-v0": 100_000,
-    "MiniGrid-ObstructedMaze-2Dlh-v0": 100_000,
-    "MiniGrid-DoorKey-8x8-v0": 200_000,
-    "MiniGrid-LavaCrossingS9N1-v0": 120_000,
-    "BabyAI-GoToLocal-v0": 160_000,
-}
-DOUBLED = ("MultiRoom-N4-S5", "PutNear-6x6-N2")  # all their seeds went on, once half fell short
+ZOO_TASKS = [
+    Task("MiniGrid-DoorKey-8x8-v0", 0.9, 50_000, 10_000),
+    Task("MiniGrid-ObstructedMaze-1Dlh-v0", 0.85, 150_000, 15_000),
+    Task("MiniGrid-UnlockPickup-v0", 0.8, 200_000, 20_000),
+    Task("MiniGrid-KeyCorridorS3R3-v0", 0.8, 160_000, 20_000),
+    Task("MiniGrid-MultiRoom-N6-v0", 0.5, 200_000, 20_000),
+    # What objects+text+count_bonus reaches in twice the steps, less 0.02.
+    Task("MiniGrid-Empty-Random-5x5-v0", 0.948, 20_000, 5000),
+    Task("MiniGrid-DoorKey-5x5-v0", 0.94, 30_000, 5000),
+    Task("MiniGrid-GoToDoor-5x5-v0", 0.934, 30_000, 5000),
+    Task("MiniGrid-Unlock-v0", 0.945, 50_000, 10_000),
+    Task("MiniGrid-LavaCrossingS9N1-v0", 0.923, 60_000, 10_000),
+    Task("MiniGrid-KeyCorridorS3R1-v0", 0.929, 70_000, 10_000),
+    Task("MiniGrid-RedBlueDoors-6x6-v0", 0.852, 120_000, 20_000),
+    Task("MiniGrid-MultiRoom-N4-S5-v0", 0.683, 140_000, 20_000),
+    Task("BabyAI-GoToLocal-v0", 0.99, 60_000, 20_000, "success", 1000),
+    # The first two targets are the returns in the benchmark of the RL Baselines3 Zoo.
+    Task("MiniGrid-PutNear-6x6-N2-v0", 0.612, 120_000, 20_000),
+    Task("MiniGrid-FourRooms-v0", 0.573, 300_000, 50_000, episodes=128),
+    Task("MiniGrid-LockedRoom-v0", 0.5, 300_000, 50_000),
+    Task("MiniGrid-KeyCorridorS4R3-v0", 0.5, 300_000, 50_000),
+    Task("MiniGrid-ObstructedMaze-2Dlh-v0", 0.5, 300_000, 50_000),
+]
+ZOO = {task.env_id.partition("-")[2].removesuffix("-v0"): task for task in ZOO_TASKS}
+READING = (  # GoToLocal pays often and soon, and needs no search
+    "--gamma 0.7 --bonus-coef 0 --touch-coef 0 --imitation-coef 0.3 --ent-coef 0.02 "
+    "--num-envs 10 --num-steps 25 --num-minibatches 2 --anneal-lr"
+)
+RACE = ("DoorKey-5x5", "Unlock", "DoorKey-8x8", "ObstructedMaze-1Dlh")
+PARTS = ("idle_mask", "self_imitation", "count_bonus", "touch_bonus", "zero_mean_bonus")
+PARTS_STEPS = {"DoorKey-8x8": 30_000, "MultiRoom-N6": 60_000, "PutNear-6x6-N2": 60_000}
 ROOMS = {  # a task that is trained, and a larger or fuller one that is only evaluated
     "lava": ("MiniGrid-LavaCrossingS9N1-v0", "MiniGrid-LavaCrossingS9N2-v0"),
     "key": ("MiniGrid-DoorKey-6x6-v0", "MiniGrid-DoorKey-8x8-v0"),
@@ -54,7 +83,7 @@ METHODS = {  # a recipe's flag, the values that were tried, and the one with the
     "reservoir": Method("--reservoir-coef", (0.1, 1, 10), 1),
 }
 SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
-SOLVER = "text+count_bonus+fast_walls"
+COMMON = "text+count_bonus+fast_walls"
 GNN = ("gnn",)
 
 
@@ -83,13 +112,17 @@ def graph_variant(graph: str, readout: str) -> Entry:
     return Entry(label, "domain", flags, encoders=GNN)
 
 
-def zoo_row(env_id: str, steps: int) -> Entry:
+def zoo_row(label: str) -> Entry:
     """A task script with one task evaluates the original look alone."""
-    label = env_id.partition("-")[2].removesuffix("-v0")
-    flags = f"--exp-name {label} --env-ids {env_id} {TASKS}"
-    phases = 4 if label in DOUBLED else 2
-    flags += f" --total-timesteps {steps} --phase-steps {steps // phases}"
-    return Entry(label, "task", flags, f"objects+{SOLVER}", GNN)
+    flags = f"--exp-name {label} {ZOO[label].flags()}"
+    if label == "GoToLocal":
+        return Entry(label, "task", f"{flags} {READING}", "solver+objects", GNN, ("projections",))
+    return Entry(label, "task", flags, "solver", GNN)
+
+
+def without_a_part(label: str, part: str) -> Entry:
+    flags = f"--exp-name no-{part} {ZOO[label].flags(PARTS_STEPS[label])}"
+    return Entry(label, "task", flags, "solver", GNN, (part,))
 
 
 def contenders(label: str) -> list[Entry]:
@@ -99,10 +132,10 @@ def contenders(label: str) -> list[Entry]:
     flags += " --total-timesteps 60000 --phase-steps 20000 --eval-episodes 16 --exp-name"
     no_edges = f"{flags} no-edges --graph none"
     return [
-        Entry(label, "domain", f"{flags} objects", f"objects+{SOLVER}", GNN),
-        Entry(f"{label}-no-edges", "domain", no_edges, f"objects+{SOLVER}", GNN),
-        Entry(label, "domain", f"{flags} small-cnn", f"small_cnn+{SOLVER}", ("cnn",)),
-        Entry(label, "domain", f"{flags} paper-gnn", SOLVER, GNN),
+        Entry(label, "domain", f"{flags} objects", f"objects+{COMMON}", GNN),
+        Entry(f"{label}-no-edges", "domain", no_edges, f"objects+{COMMON}", GNN),
+        Entry(label, "domain", f"{flags} small-cnn", f"small_cnn+{COMMON}", ("cnn",)),
+        Entry(label, "domain", f"{flags} paper-gnn", COMMON, GNN),
     ]
 
 
@@ -189,7 +222,8 @@ SUITES = {
         Entry("mission", "task", f"{CONTINUAL} --replay-coef 1", recipe="replay"),
     ],
     "cells": [entry for env in ENVS for entry in cells_forms(env)],
-    "zoo": [zoo_row(env_id, steps) for env_id, steps in ZOO_STEPS.items()],
+    "zoo": [zoo_row(label) for label in ZOO],
+    "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in PARTS],
     "encoders": [entry for label in ROOMS for entry in contenders(label)],
     "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
     "sequence": sequence_entries(),
@@ -220,6 +254,7 @@ DESIGNS = {
     "graphs": Design(10, baselines=("none-flatten", "none-mean")),
     "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task")),
     "cells": Design(3),
+    "parts": Design(3),
     "encoders": Design(
         10, baselines=("objects",), primary=("area", "heldout_return", "switch_gap", "unseen_gap")
     ),
