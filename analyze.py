@@ -21,11 +21,11 @@ import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, groupby, pairwise, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -51,8 +51,10 @@ class Args:
     """run folders, or folders and zip files that hold them at any depth"""
     out: Path = Path("report")
     """where to write"""
+    arm: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """ARM or ARM=TEXT: show only these arms, in this order and by these names; may be repeated"""
     baseline: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """an arm or --exp-name to compare the others with; may be repeated (default: the first)"""
+    """an arm to compare the others with; may be repeated (default: fine-tuning, or the first)"""
     primary: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """a metric, fixed beforehand, that gets a verdict; may be repeated (default: late_return
     and switch_gap, or average_performance and forgetting)"""
@@ -64,6 +66,10 @@ class Args:
     """join arms that differ only in this flag, or in `script`; may be repeated"""
     until: int | None = None
     """score every run as if it had ended at this step"""
+    width: Literal["column", "page"] = "column"
+    """of the figure of a sequence"""
+    paper: bool = False
+    """make the paper's Figures 3 and 4 and its tests for other tasks than its own too"""
     pack: Path | None = None
     """also write the runs to this zip file, as slim folders that give the same report"""
 
@@ -79,11 +85,8 @@ ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.|$)", re
 READ_ERRORS = (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
 Files = dict[str, Callable[[], bytes]]  # a reader for each name in a folder
-
-
-class Folder(NamedTuple):
-    path: str
-    files: Files
+Row = dict[str, Any]  # of a table, by column
+Score = tuple[str, str, float]  # an environment, a metric and its value
 
 
 class LeftOut(NamedTuple):
@@ -91,87 +94,69 @@ class LeftOut(NamedTuple):
     reason: str
 
 
-@dataclass
 class Run:
-    path: str
-    config: dict[str, Any]
-    flags: dict[str, Any]
-    slim: dict[str, bytes]  # the files that --pack keeps
-    logs: dict[str, DataFrame] = field(default_factory=dict)  # and the summaries of episodes.csv
-    settings: dict[str, Any] = field(default_factory=dict)  # all that makes an arm
-    name: str = ""  # of its arm
-    arm: str = ""  # that name, or its --label
-    minutes: float = np.nan  # of CPU time, where a sweep has noted them
-    references: dict[str, list["Run"]] = field(default_factory=dict)  # runs on each task alone
-    is_reference: bool = False
-    timetables: frozenset[Any] = frozenset()  # of all the runs of its arm
-    is_cut: bool = False  # whether its episodes.csv lacks rows
+    """A run's flags and schedule. `load_run` adds its logs, and `name_arms` its arm."""
 
-    @property
-    def experiment(self) -> str:
-        return self.config["experiment"]
+    def __init__(self, path: str, slim: dict[str, bytes], until: int | None) -> None:
+        self.path = path
+        self.slim = slim  # the files that --pack keeps
+        self.config = json.loads(slim["config.json"])
+        if self.config["format"] > FORMAT:
+            raise ValueError(f"format {self.config['format']} is newer than this analyze.py")
+        self.flags = flags = BEFORE_THE_FLAG | self.config["args"]
+        self.experiment = {"domain": "domain", "task": "task"}[self.config["experiment"]]
+        self.is_imported = self.config.get("returns") == "training"  # from another library
+        self.seed: int = flags["seed"]
+        self.env_id: str = flags["env_id"] if self.experiment == "domain" else "all"
 
-    @property
-    def seed(self) -> int:
-        return self.flags["seed"]
+        self.total: int = until or flags["total_timesteps"]
+        self.steps = [*range(0, flags["total_timesteps"], flags["phase_steps"])]  # of evaluations
+        if self.total not in [*self.steps, flags["total_timesteps"]]:
+            raise ValueError(f"none of its phases ends at --until {until}")
+        self.steps = [step for step in self.steps if step < self.total] + [self.total]
 
-    @property
-    def env_id(self) -> str:
-        return self.flags["env_id"] if self.experiment == "domain" else "all"
+        env_ids = flags["env_ids"] if self.experiment == "task" else [self.env_id]
+        lengths = np.resize(flags["task_steps"] or flags["phase_steps"], len(env_ids))
+        self.cycle = np.repeat(env_ids, lengths // flags["phase_steps"]).tolist()  # phase by phase
+        self.tasks = list(dict.fromkeys(self.cycle[: len(self.steps) - 1]))  # that were trained
+        self.is_sequence = len(set(self.cycle)) > 1
 
-    @property
-    def steps(self) -> list[int]:
-        """Those at which an evaluation is due."""
-        total = self.flags["total_timesteps"]
-        return [*range(0, total, self.flags["phase_steps"]), total]
-
-    @property
-    def cycle(self) -> list[str]:
-        """The environment of each phase, until the schedule repeats."""
-        env_ids = self.flags["env_ids"] if self.experiment == "task" else [self.env_id]
-        lengths = np.resize(self.flags["task_steps"] or self.flags["phase_steps"], len(env_ids))
-        return np.repeat(env_ids, lengths // self.flags["phase_steps"]).tolist()
-
-    @property
-    def tasks(self) -> list[str]:
-        """Those that were trained. A run may end before its list does."""
-        return list(dict.fromkeys(self.cycle[: len(self.steps) - 1]))
-
-    @property
-    def is_sequence(self) -> bool:
-        return len(set(self.cycle)) > 1
+        self.settings = settings_of(self)  # all that makes an arm
+        self.logs: dict[str, DataFrame] = {}  # and the summaries of episodes.csv
+        self.minutes = np.nan  # of CPU time, where a sweep has noted them
+        self.name = self.arm = ""  # its arm's own name, and the one that is shown
+        self.rank = 0  # its arm's place among those of --arm
+        self.timetables: set[Any] = set()  # of all the runs of its arm
+        self.references: dict[str, list[Run]] = {}  # runs on each task alone
+        self.is_reference = self.is_cut = False
 
     @cached_property
     def by_task(self) -> DataFrame:
         return by_step(self, "evals", "env_id", ["return", "success"])
 
     @cached_property
-    def scores(self) -> list["Score"]:
+    def scores(self) -> list[Score]:
         return scores_of(self)
 
 
-def find_in_zip(path: str, file: Any) -> Iterator[Folder | LeftOut]:
-    with zipfile.ZipFile(file) as archive:
-        folders: dict[str, Files] = defaultdict(dict)
-        for member in archive.namelist():
-            folder, _, name = f"{path}/{member}".replace("\\", "/").rpartition("/")
-            folders[folder][name] = partial(archive.read, member)
-        for folder, files in sorted(folders.items()):
-            if MARKS_OF_A_RUN & set(files):
-                yield Folder(folder, files)
-            for name in filter(ARCHIVE.search, files):
-                yield from find_in_archive(f"{folder}/{name}", io.BytesIO(files[name]()))
-
-
-def find_in_archive(path: str, file: Any) -> Iterator[Folder | LeftOut]:
+def find_in_zip(path: str, file: Any) -> Iterator[tuple[str, Files | str]]:
     try:
-        yield from find_in_zip(path, file)
+        with zipfile.ZipFile(file) as archive:
+            folders: dict[str, Files] = defaultdict(dict)
+            for member in archive.namelist():
+                folder, _, name = f"{path}/{member}".replace("\\", "/").rpartition("/")
+                folders[folder][name] = partial(archive.read, member)
+            for folder, files in sorted(folders.items()):
+                if MARKS_OF_A_RUN & set(files):
+                    yield folder, files
+                for name in filter(ARCHIVE.search, files):
+                    yield from find_in_zip(f"{folder}/{name}", io.BytesIO(files[name]()))
     except READ_ERRORS as error:
-        yield LeftOut(path, f"it cannot be read ({error}). Unpack an archive that is no zip")
+        yield path, f"it cannot be read ({error}). Unpack an archive that is no zip"
 
 
-def find_runs(path: Path, seen: set[str]) -> Iterator[Folder | LeftOut]:
-    """The run folders under `path`. Links are followed, and nothing is visited twice."""
+def find_runs(path: Path, seen: set[str]) -> Iterator[tuple[str, Files | str]]:
+    """Each run folder's files, or what is wrong with a place. Nothing is visited twice."""
     if os.path.realpath(path) in seen:
         return
     seen.add(os.path.realpath(path))
@@ -179,20 +164,22 @@ def find_runs(path: Path, seen: set[str]) -> Iterator[Folder | LeftOut]:
         if path.is_dir():
             children = sorted(path.iterdir())
             if MARKS_OF_A_RUN & {child.name for child in children}:
-                yield Folder(str(path), {child.name: child.read_bytes for child in children})
+                yield str(path), {child.name: child.read_bytes for child in children}
                 children = [child for child in children if child.name != "wandb"]  # full of links
             for child in children:
                 yield from find_runs(child, seen)
+        elif path.parent.is_file():  # one folder of a zip
+            yield from (x for x in find_runs(path.parent, set()) if Path(x[0]) == path)
         elif not path.exists():
-            yield LeftOut(str(path), "a link that leads nowhere")
+            yield str(path), "a link that leads nowhere"
         elif ARCHIVE.search(path.name):
-            yield from find_in_archive(str(path), path)
+            yield from find_in_zip(str(path), path)
     except OSError as error:
-        yield LeftOut(str(path), f"it cannot be read ({error})")
+        yield str(path), f"it cannot be read ({error})"
 
 
-def read_log(name: str, data: bytes, numbers: list[str], texts: list[str]) -> DataFrame:
-    """The named columns, as a script wrote them or as a spreadsheet saved them."""
+def read_log(name: str, data: bytes, numbers: list, texts: list, gaps: Any = ()) -> DataFrame:
+    """The named columns, as a script or a spreadsheet saved them. Only `gaps` may hold NaN."""
     if b"\0" in data:
         raise ValueError(f"{name} holds zero bytes: it is damaged, or not UTF-8")
     separator = max(",;\t", key=data[:200].decode(errors="replace").count)
@@ -216,7 +203,7 @@ def read_log(name: str, data: bytes, numbers: list[str], texts: list[str]) -> Da
         else:
             table[column] = pd.to_numeric(cells, errors="coerce").replace([np.inf, -np.inf], np.nan)
             invalid = table[column].isna()
-        if invalid.any() and column != "value":  # a user's metric may be nan, and gets no score
+        if invalid.any() and column not in gaps:
             raise ValueError(f"{name}, data row {invalid.idxmax() + 1} has no valid {column}")
     return table[numbers + texts].reset_index(drop=True)
 
@@ -225,13 +212,13 @@ def read_evaluations(run: Run, name: str) -> DataFrame:
     """A log that gets rows at each evaluation. Each row must stand once, where it is due."""
     numbers = ["step", "value"] if name == "metrics.csv" else ["step", "return", "success"]
     keys = ["name"] if name == "metrics.csv" else ["env_id", "domain"]
-    table = read_log(name, run.slim[name], numbers, keys)
-    table = table[table["step"] <= run.steps[-1]]
+    gaps = ["success"] if run.is_imported else ["value"]
+    table = read_log(name, run.slim[name], numbers, keys, gaps).query("step <= @run.total")
 
     rows = list(table[["step", *keys]].itertuples(index=False, name=None))
     due = {row for row in rows if row[0] in run.steps and (len(row) == 2 or row[2] in DOMAINS)}
     if name == "evals.csv":  # --resume can turn evaluation off and on, so a whole step may lack
-        domains = DOMAINS if run.experiment == "domain" else ["original"]
+        domains = DOMAINS if run.experiment == "domain" and not run.is_imported else ["original"]
         due = set(product(set(table["step"]) & set(run.steps), run.cycle, domains))
     repeated = [row for row, n in Series(rows).value_counts().items() if n > 1]
     faults = {"lacks": due - set(rows), "should not have": set(rows) - due, "repeats": repeated}
@@ -241,10 +228,16 @@ def read_evaluations(run: Run, name: str) -> DataFrame:
     return table
 
 
+def ends_early(run: Run, last: float, longest: float) -> bool:
+    """If a run did not count its episodes: whether its log lacks an end that none would span."""
+    spanned = max(0.1 * run.total, run.flags.get("num_envs", 1) * longest)
+    return run.config.get("episodes") is None and last < run.total - spanned
+
+
 def read_summaries(run: Run, files: Files) -> dict[str, DataFrame]:
     """From episodes.csv, or from what --pack put in its place. A run may have neither."""
-    total = run.flags["total_timesteps"]
-    whole = run.config["args"]["total_timesteps"]
+    total = run.total
+    whole = run.flags["total_timesteps"]
     if "episodes.csv" in files:
         columns = ["step", "phase", "switched", "return", "length"]
         episodes = read_log("episodes.csv", files["episodes.csv"](), columns, [])
@@ -253,55 +246,44 @@ def read_summaries(run: Run, files: Files) -> dict[str, DataFrame]:
         is_inside = steps.between(1, whole) & into_phase.between(0, 1)
         if not (steps.is_monotonic_increasing and is_inside.all()):
             raise ValueError("episodes.csv: a step is out of order, or outside its phase")
-        # A run counts its episodes. Without that count, a log that ends early gives it away.
-        count = run.config.get("episodes")
-        run.is_cut = steps.max() <= 0.9 * total if count is None else len(steps) < count
+        count = run.config.get("episodes") or 0
+        run.is_cut = len(steps) < count or ends_early(run, steps.max(), episodes["length"].max())
         return {} if run.is_cut else summarise_episodes(run, episodes[steps <= total])
     if "summaries.json" not in files:
         return {}
 
     saved = json.loads(files["summaries.json"]())
     tables = {name: DataFrame(saved[name])[SUMMARY_COLUMNS[name]] for name in saved}
-    if "episodes" not in run.config and tables["curve"]["step"].max() <= 0.9 * whole:
-        run.is_cut = True
-        return {}
+    lengths = tables["curve"]["length"] / tables["curve"]["episodes"]
+    run.is_cut = ends_early(run, tables["curve"]["step"].max(), lengths.max())
     if total < whole:
         tables.pop("deltas", None)  # its thirds cannot be cut anew
         tables["curve"] = tables["curve"][tables["curve"]["step"] <= total]
         if "stages" in tables:
             tables["stages"] = tables["stages"][: 3 * (len(run.steps) - 1)]
-    return tables
+    return {} if run.is_cut else tables
 
 
-def load_run(folder: Folder, until: int | None = None) -> Run:
+def load_run(path: str, files: Files, until: int | None) -> Run:
     for name in ("config.json", "evals.csv"):
-        if name not in folder.files:
+        if name not in files:
             raise ValueError(f"it has no {name}")
-    slim = {name: folder.files[name]() for name in COPIED if name in folder.files}
-    config = json.loads(slim["config.json"])
-    if config["format"] > FORMAT:
-        raise ValueError(f"format {config['format']} is newer than this analyze.py")
-    run = Run(folder.path, config, BEFORE_THE_FLAG | config["args"], slim)
-    run.settings = settings_of(run)
-    if until:
-        if until not in run.steps:
-            raise ValueError(f"none of its phases ends at --until {until}")
-        run.flags["total_timesteps"] = run.settings["total_timesteps"] = until
+    run = Run(path, {name: files[name]() for name in COPIED if name in files}, until)
 
-    run.logs = {name[:-4]: read_evaluations(run, name) for name in slim if name.endswith(".csv")}
-    if run.steps[-1] not in set(run.logs["evals"]["step"]):
-        if "finished" not in folder.files:
+    logs = {name[:-4]: read_evaluations(run, name) for name in run.slim if name.endswith(".csv")}
+    if run.total not in set(logs["evals"]["step"]):
+        if "finished" not in files:
             raise ValueError("unfinished: --resume continues it, and --until scores a part of it")
         if run.flags.get("eval_episodes"):
-            raise ValueError(f"evals.csv was cut: it lacks the evaluation at step {run.steps[-1]}")
+            raise ValueError(f"evals.csv was cut: it lacks the evaluation at step {run.total}")
 
-    if summaries := read_summaries(run, folder.files):
+    if summaries := read_summaries(run, files):
         columns = {name: table.to_dict("list") for name, table in summaries.items()}
         run.slim["summaries.json"] = json.dumps(columns, separators=(",", ":")).encode()
-    run.slim["finished"] = folder.files.get("finished", bytes)()
-    if run.steps[-1] == config["args"]["total_timesteps"]:
+    run.slim["finished"] = files.get("finished", bytes)()
+    if run.total == run.flags["total_timesteps"]:
         run.minutes = pd.to_numeric(run.slim["finished"].decode("utf-8-sig"), errors="coerce")
-    run.logs = {name: table for name, table in (run.logs | summaries).items() if len(table)}
+    run.logs = {name: table for name, table in (logs | summaries).items() if len(table)}
     return run
 
 
@@ -313,7 +295,7 @@ def settings_of(run: Run) -> dict[str, Any]:
     """The flags that can affect learning, and the code."""
     settings = {name: value for name, value in run.flags.items() if name not in NOT_SETTINGS}
     settings["exp_name"] = str(run.flags["exp_name"])
-    settings["experiment"] = {"domain": "domain", "task": "task"}[run.experiment]
+    settings |= {"experiment": run.experiment, "total_timesteps": run.total}
     settings["shortcuts"] = run.flags.get("shortcuts") is not False
     settings["script"] = run.config["script_sha256"][:8]
     if edits := run.config.get("edits"):  # a run resumed with an edit is neither version's
@@ -331,22 +313,19 @@ def read_runs(paths: Iterable[Any], until: int | None = None) -> tuple[list[Run]
     left_out = []
     seen: set[str] = set()
     for path in [Path(path).expanduser() for path in paths]:
-        if path.parent.is_file():  # one folder of a zip
-            folders = (x for x in find_runs(path.parent, set()) if Path(x.path) == path)
-        elif path.is_dir() or path.is_file() and path.suffix.lower() == ".zip":
-            folders = (x for x in find_runs(path, seen))
-        else:
+        places = (path, path.parent)
+        if not (path.is_dir() or any(x.suffix.lower() == ".zip" and x.is_file() for x in places)):
             raise FileNotFoundError(f"{path} is not a folder or a .zip file")
-        for found in folders:
+        for place, files in find_runs(path, seen):
             try:
-                if isinstance(found, LeftOut):
-                    raise ValueError(found.reason)
-                runs.append(load_run(found, until))
+                if isinstance(files, str):
+                    raise ValueError(files)
+                runs.append(load_run(place, files, until))
             except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
                 reason = f"a JSON file is damaged, or not a run's ({type(error).__name__}: {error})"
-                left_out.append(LeftOut(found.path, reason))
+                left_out.append(LeftOut(place, reason))
             except (ValueError, *READ_ERRORS) as error:
-                left_out.append(LeftOut(found.path, str(error).strip()))
+                left_out.append(LeftOut(place, str(error).strip()))
     return sorted(runs, key=lambda run: run.path), left_out
 
 
@@ -401,17 +380,12 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
             marks = ", ".join(f"{key}={show_setting(run, key)}" for key in keys)
             run.name = run.arm = f"{exp_name} ({marks})" if marks else exp_name
 
-    for own in grouped(runs, lambda run: run.name).values():
-        timetables = frozenset(map(timetable, own))
-        for run in own:
-            run.timetables = timetables
-
-
-def timetable(run: Run) -> tuple[int, frozenset[str], Any]:
-    """Its steps, its tasks, and when it is evaluated and switches, whatever the tasks' order."""
-    tasks = run.tasks if run.experiment == "task" else []
-    visits = frozenset(Counter(run.cycle).items()) if run.experiment == "task" else None
-    return run.steps[-1], frozenset(tasks), (run.steps[1], visits)
+    timetables: dict[str, set[Any]] = defaultdict(set)
+    for run in runs:  # its steps, its tasks, and when it evaluates and switches, in any order
+        tasks = run.tasks if run.experiment == "task" else []
+        visits = frozenset((task, run.cycle.count(task)) for task in tasks)
+        run.timetables = timetables[run.name]
+        run.timetables.add((run.total, frozenset(tasks), (run.steps[1], visits)))
 
 
 def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
@@ -449,19 +423,30 @@ def link_references(runs: list[Run]) -> None:
                     reference.is_reference = True
 
 
-def label_arms(runs: list[Run], labels: Sequence[str]) -> None:
-    """Apply each ARM=TEXT. Both sides may hold an equals sign, so the longest arm wins."""
+def label_arms(runs: list[Run], labels: Sequence[str], chosen: Sequence[str] = ()) -> list[Run]:
+    """Apply --label and --arm. Both sides of ARM=TEXT may hold a `=`, so the longest arm wins."""
     arms = grouped(runs, lambda run: run.name)
-    for label in labels:
-        name = max((name for name in arms if label.startswith(f"{name}=")), key=len, default=None)
-        if name is None:
-            raise ValueError(f"--label {label} is not ARM=TEXT. The arms are {list(arms)}")
+    for i, text in enumerate([*labels, *chosen], start=1 - len(labels)):
+        whole = f"{text}=" if i > 0 else text
+        name = max((name for name in arms if whole.startswith(f"{name}=")), key=len, default="")
+        if not name:
+            wrong = f"--arm {text} is no arm" if i > 0 else f"--label {text} is not ARM=TEXT"
+            raise ValueError(f"{wrong}. The arms are {list(arms)}")
         for run in arms[name]:
-            run.arm = label.removeprefix(f"{name}=").strip() or name
+            run.arm = text[len(name) + 1 :].strip() or run.arm
+            run.rank = max(i, 0)
+    for run in runs:
+        run.arm += " (training returns)" if run.is_imported else ""
 
     for (_, arm), members in grouped(runs, lambda run: (run.experiment, run.arm)).items():
         if len({run.name for run in members}) > 1:
-            raise ValueError(f"--label gives two arms of one experiment the name {arm}")
+            raise ValueError(f"two arms of one experiment get the name {arm}")
+    return [run for run in runs if run.rank or not chosen]
+
+
+def arms_of(runs: Iterable[Run]) -> list[list[Run]]:
+    """The runs of each arm, in the order of --arm or else of their names."""
+    return list(grouped(runs, lambda run: (run.rank, run.name)).values())
 
 
 def gather(runs: list[Run], log: str, *columns: str) -> DataFrame:
@@ -484,29 +469,32 @@ def write_to_disk(path: Path, data: bytes) -> None:
         os.fsync(file)
 
 
-def pack(runs: list[Run], path: Path) -> None:
-    """Write slim folders. The same runs give the same bytes, and nothing in `path` is lost."""
-    folders: dict[str, dict[str, bytes]] = {}
-    for run in runs:
-        if run.slim not in folders.values():
+def pack(runs: list[Run], path: Path, add: bool = False) -> None:
+    """Write slim folders, or `add` them. The same runs give the same bytes, and nothing is lost."""
+    earlier = {}
+    if path.exists():
+        with zipfile.ZipFile(path) as old:
+            earlier = {name: old.read(name) for name in old.namelist()}
+    members = dict(earlier) if add else {}
+    taken = {name.partition("/")[0] for name in members}
+    for i, run in enumerate(runs):
+        if all(run.slim != other.slim for other in runs[:i]):
             own = Path(os.path.abspath(run.path)).name
             names = (own if number == 1 else f"{own}-{number}" for number in count(1))
-            folders[next(name for name in names if name not in folders)] = run.slim
+            taken.add(folder := next(name for name in names if name not in taken))
+            members |= {f"{folder}/{name}": content for name, content in run.slim.items()}
 
-    if path.exists():
-        kept = {item for files in folders.values() for item in files.items()}
-        with zipfile.ZipFile(path) as old:
-            for name in old.namelist():
-                if (name.rpartition("/")[2], old.read(name)) not in kept:
-                    raise ValueError(f"--pack would lose {name}: give {path} as a PATH, or another")
+    kept = {(name.rpartition("/")[2], content) for name, content in members.items()}
+    for name, content in earlier.items():
+        if (name.rpartition("/")[2], content) not in kept:
+            raise ValueError(f"--pack would lose {name}: give {path} as a PATH, or another")
 
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        for folder, files in sorted(folders.items()):
-            for name, content in files.items():
-                member = zipfile.ZipInfo(f"{folder}/{name}")  # dated 1980
-                member.external_attr = 0o644 << 16
-                archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+        for name, content in sorted(members.items()):
+            member = zipfile.ZipInfo(name)  # dated 1980
+            member.external_attr = 0o644 << 16
+            archive.writestr(member, content, zipfile.ZIP_DEFLATED)
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.resolve().parent) as scratch:
         write_to_disk(Path(scratch, "draft"), data.getvalue())
@@ -514,8 +502,6 @@ def pack(runs: list[Run], path: Path) -> None:
 
 
 # ==== Measure =====================================================================================
-Score = tuple[str, str, float]  # an environment, a metric and its value
-
 # Our own scores. Each is also taken from the success rate, with `success_` before its name.
 METRICS = {
     "final_return": "final return",
@@ -574,7 +560,7 @@ def whole_mean(values: Iterable[float]) -> float:
 
 
 def domain_scores(run: Run, values: str) -> list[Score]:
-    score = by_step(run, "evals", "domain", values)
+    score = by_step(run, "evals", "domain", values).reindex(columns=DOMAINS)
     last = late(score)
     metrics = {
         "final_return": score["original"].iloc[-1],
@@ -624,11 +610,6 @@ def task_scores(run: Run, values: str) -> list[Score]:
     return found
 
 
-def heldout_place(run: Run, env_id: str) -> str:
-    """One seed of a domain arm has a run for each trained environment, so that is named too."""
-    return env_id if run.experiment == "task" else f"{env_id} after {run.env_id}"
-
-
 def evaluation_scores(run: Run, values: str) -> list[Score]:
     found = []
     if "evals" in run.logs:
@@ -636,7 +617,9 @@ def evaluation_scores(run: Run, values: str) -> list[Score]:
     if "heldout" in run.logs:
         heldout = by_step(run, "heldout", ["env_id", "domain"], values)
         for (env_id, domain), score in late(heldout).items():
-            found.append((heldout_place(run, env_id), HELDOUT[domain], whole_mean(score)))
+            # One seed of a domain arm has a run for each trained environment, so that is named too.
+            where = env_id if run.experiment == "task" else f"{env_id} after {run.env_id}"
+            found.append((where, HELDOUT[domain], whole_mean(score)))
     return found
 
 
@@ -649,7 +632,7 @@ def scores_of(run: Run) -> list[Score]:
         for name, values in late(by_step(run, "metrics", "name", "value")).items():
             metric = f"own_{name}" if name in METRICS else name
             found.append((run.env_id, metric, whole_mean(values)))
-    return found
+    return [score for score in found if pd.notna(score[2]) or not run.is_imported]
 
 
 def score_runs(runs: list[Run]) -> DataFrame:
@@ -664,7 +647,7 @@ def task_effects(runs: list[Run]) -> DataFrame:
     """effects.csv: the mean change in each task's score over a visit to each task."""
     rows = []
     for run in runs:
-        if run.experiment == "task" and "evals" in run.logs:
+        if run.is_sequence and "evals" in run.logs:
             for env_id, column in run.by_task["return"].items():
                 score = column.to_numpy()
                 for task, start, end in visits_of(run):
@@ -676,7 +659,6 @@ def task_effects(runs: list[Run]) -> DataFrame:
 
 # ==== Compare =====================================================================================
 Pair = tuple[Run, Run]  # a run of an arm (a), and one of its baseline (b)
-Row = dict[str, Any]  # of a table, by column
 ALPHA = 0.05
 SEEDS_FOR_A_TIE = 20  # fewer often hold no example of a collapse that strikes one run in five
 COMPARISON_COLUMNS = """arm_a arm_b env_id metric n_a n_b difference ci_low ci_high p p_holm
@@ -686,7 +668,7 @@ COMPARISON_COLUMNS = """arm_a arm_b env_id metric n_a n_b difference ci_low ci_h
 
 def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
     """Each arm with each baseline of its experiment. Arms on one task meet only each other."""
-    arms = [members[0] for members in grouped(runs, lambda run: run.name).values()]
+    arms = [members[0] for members in arms_of(runs)]
     chosen = set()
     for name in baselines:
         named = [run for run in arms if name in (run.name, run.arm)]
@@ -702,13 +684,16 @@ def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
 
     pairs = []
     for own in grouped(arms, kind).values():
-        for b in [run for run in own if run.name in chosen] or own[:1]:
+        default = min(own, key=lambda x: (x.settings["exp_name"] != "fine-tuning", x.is_imported))
+        for b in [run for run in own if run.name in chosen] or [default]:
             pairs += [(a, b) for a in own if a is not b]
     return pairs
 
 
 def why_unlike(a: Run, b: Run, metric: str = "") -> str:
     """Two scores of one name measure different things if they cover other steps or tasks."""
+    if a.is_imported != b.is_imported:
+        return "one has training returns, and the other evaluations"
     totals, tasks, windows = zip(*(zip(*x.timetables, strict=True) for x in (a, b)), strict=True)
     if set(totals[0]) != set(totals[1]):
         steps = " and ".join(str(max(own)) for own in totals)
@@ -845,18 +830,26 @@ def bootstrap(table: DataFrame, whole_runs: bool, trim: float, draws: int) -> Da
 
 
 def headline_scores(runs: list[Run]) -> DataFrame:
-    """The return of each run in each trained environment."""
-    table = score_runs(runs)
-    return table[table["metric"].isin(HEADLINES) & (table["env_id"] != "all")]
+    """Each run's return in each trained environment, if there are several arms and environments."""
+    table = score_runs([run for run in runs if not run.is_imported])
+    table = table[table["metric"].isin(HEADLINES) & (table["env_id"] != "all")]
+    return table if min(table["arm"].nunique(), table["env_id"].nunique()) > 1 else table[:0]
 
 
 # ==== The paper's tests ===========================================================================
 Recoveries = dict[tuple[str, str], DataFrame]  # by arm and measure
+PAPER_TASKS = {f"MiniGrid-{x}-v0" for x in ("Empty-8x8", "GoToDoor-8x8", "GoToObject-8x8-N2")}
 SUMMARY_COLUMNS = {
     "curve": ["step", "return", "episodes", "length"],
     "stages": ["phase", "stage", "return", "episodes", "length"],
     "deltas": ["pairs", "stage", "n", "mean", "variance"],
 }
+
+
+def is_the_papers(run: Run) -> bool:
+    tasks = set(run.cycle)
+    is_ours = tasks == PAPER_TASKS if run.experiment == "task" else tasks <= PAPER_TASKS
+    return is_ours and not run.is_imported
 
 
 def summarise_episodes(run: Run, episodes: DataFrame) -> dict[str, DataFrame]:
@@ -867,7 +860,7 @@ def summarise_episodes(run: Run, episodes: DataFrame) -> dict[str, DataFrame]:
 
     if run.experiment == "task":  # Figure 4: each third of each phase; NaN where no episode ended
         start = episodes["phase"] * run.flags["phase_steps"]
-        length = np.minimum(run.flags["phase_steps"], run.steps[-1] - start)
+        length = np.minimum(run.flags["phase_steps"], run.total - start)
         stage = np.ceil(3 * (episodes["step"] - start) / length)
         every = pd.MultiIndex.from_product([range(len(run.steps) - 1), [1, 2, 3]])
         table = episodes.groupby([episodes["phase"], stage]).agg(**sums).reindex(every)
@@ -930,52 +923,45 @@ def recoveries(runs: list[Run]) -> Recoveries:
     return tables
 
 
-def student(a: Sequence[float], b: Sequence[float]) -> Row:
-    """Student's t between two samples, each given by its mean, SD and size."""
-    mean_a, sd_a, n_a = a
-    mean_b, sd_b, n_b = b
-    row = {"mean_a": mean_a, "sd_a": sd_a, "mean_b": mean_b, "sd_b": sd_b}
-    if min(n_a, n_b) > 1 and max(sd_a, sd_b) > 1e-9:
-        statistic, p = stats.ttest_ind_from_stats(*a, *b)
-        row |= {"statistic": statistic, "df": n_a + n_b - 2, "p": p}
+def student(a: Series, b: Series) -> Row:
+    """Student's t between two samples, each given by its `mean`, `sd` and `n`."""
+    row = {"mean_a": a["mean"], "sd_a": a["sd"], "mean_b": b["mean"], "sd_b": b["sd"]}
+    if min(a["n"], b["n"]) > 1 and max(a["sd"], b["sd"]) > 1e-9:
+        statistic, p = stats.ttest_ind_from_stats(*a[["mean", "sd", "n"]], *b[["mean", "sd", "n"]])
+        row |= {"statistic": statistic, "df": a["n"] + b["n"] - 2, "p": p}
     return row
 
 
-def describe(a: Series, b: Series) -> Row:
-    return {"mean_a": a.mean(), "sd_a": a.std(), "mean_b": b.mean(), "sd_b": b.std()}
+def moments(table: DataFrame) -> DataFrame:
+    return DataFrame({"mean": table.mean(), "sd": table.std(), "n": len(table)})
 
 
 def stage_tests(recovery: DataFrame, measure: str) -> Iterator[Row]:
     """Figures 4B and 4C within one arm: each stage against the next, paired by switch."""
     for first, second in pairwise(STAGES):
-        row = {"test": f"{measure}_stage_t", "env_id": "all", "stage": f"{first}-{second}"}
+        row = student(moments(recovery).loc[first], moments(recovery).loc[second])
+        row |= {"statistic": np.nan, "df": np.nan, "p": np.nan}
         if varies(recovery[first] - recovery[second]):
             test = stats.ttest_rel(recovery[first], recovery[second])
             row |= {"statistic": test.statistic, "df": test.df, "p": test.pvalue}
-        yield row | describe(recovery[first], recovery[second])
+        yield row | {"test": f"{measure}_stage_t", "stage": f"{first}-{second}"}
 
 
 def delta_tests(deltas: DataFrame, a: str, b: str) -> Iterator[Row]:
     """Figures 3D-F between two arms."""
-    across = deltas[deltas["pairs"] == "switch"]
-    across = across.set_index(["arm", "env_id", "stage"])[["mean", "sd", "n"]]
+    across = deltas[deltas["pairs"] == "switch"].set_index(["arm", "env_id", "stage"])
     for env_id, stage in product(deltas["env_id"].unique(), STAGES):
         if (a, env_id, stage) in across.index and (b, env_id, stage) in across.index:
-            moments = [tuple(across.loc[arm, env_id, stage]) for arm in (a, b)]
-            yield {"test": "abs_delta_t", "env_id": env_id, "stage": stage} | student(*moments)
+            row = student(across.loc[a, env_id, stage], across.loc[b, env_id, stage])
+            yield row | {"test": "abs_delta_t", "env_id": env_id, "stage": stage}
 
 
-def recovery_tests(recovery_a: DataFrame, recovery_b: DataFrame, measure: str) -> Iterator[Row]:
+def recovery_tests(a: DataFrame, b: DataFrame, measure: str) -> Iterator[Row]:
     """Figures 4B and 4C between two arms: their means, then their variances."""
     for stage in STAGES:
-        a = recovery_a[stage]
-        b = recovery_b[stage]
-        row = {"env_id": "all", "stage": stage} | describe(a, b)
-
-        means = student((a.mean(), a.std(), len(a)), (b.mean(), b.std(), len(b)))
-        yield row | {"test": f"{measure}_t"} | means
-
-        statistic, p = levene(a.to_numpy(), b.to_numpy(), "mean")
+        row = student(moments(a).loc[stage], moments(b).loc[stage]) | {"stage": stage}
+        yield row | {"test": f"{measure}_t"}
+        statistic, p = levene(a[stage].to_numpy(), b[stage].to_numpy(), "mean")
         variances = {"statistic": statistic, "df": len(a) + len(b) - 2, "p": p}
         yield row | {"test": f"{measure}_levene"} | variances
 
@@ -984,17 +970,14 @@ def paper_tests(runs: list[Run], pairs: list[Pair]) -> DataFrame:
     """paper_tests.csv. Episodes and switches are not independent, so these p are too small."""
     deltas = pool_deltas(runs)
     complete = {key: x.dropna() for key, x in recoveries(runs).items() if len(x.dropna())}
-    rows = []
-    for (arm, measure), table in complete.items():
-        rows += [{"arm_a": arm, "arm_b": arm} | row for row in stage_tests(table, measure)]
-    for a, b in pairs:
-        if why_unlike(a, b):
-            continue
-        tests = list(delta_tests(deltas, a.arm, b.arm)) if a.experiment == "domain" else []
-        for arm, measure in complete:
+    tests = [(arm, arm, stage_tests(table, measure)) for (arm, measure), table in complete.items()]
+    for a, b in [pair for pair in pairs if not why_unlike(*pair)]:
+        if a.experiment == "domain":
+            tests.append((a.arm, b.arm, delta_tests(deltas, a.arm, b.arm)))
+        for (arm, measure), table in complete.items():
             if a.experiment == "task" and arm == a.arm and (b.arm, measure) in complete:
-                tests += recovery_tests(complete[arm, measure], complete[b.arm, measure], measure)
-        rows += [{"arm_a": a.arm, "arm_b": b.arm} | row for row in tests]
+                tests.append((arm, b.arm, recovery_tests(table, complete[b.arm, measure], measure)))
+    rows = [{"arm_a": a, "arm_b": b, "env_id": "all"} | row for a, b, own in tests for row in own]
     columns = "arm_a arm_b test env_id stage mean_a sd_a mean_b sd_b statistic df p"
     return DataFrame(rows, columns=columns.split())
 
@@ -1037,7 +1020,7 @@ def training_curves(runs: list[Run]) -> DataFrame:
             table = gather([run], "curve", "return", "episodes", "length")
             if table.empty:  # a seed that ends no episode must still hold the others back
                 table.loc[0] = [run.arm, run.seed, run.env_id, 1000, 0, 0, 0]
-            step = np.minimum(table["step"], run.steps[-1])
+            step = np.minimum(table["step"], run.total)
             bins.append(table.assign(step=step, start=step - 1 - (step - 1) % run.steps[1]))
     groups = pd.concat(bins).groupby(["arm", "env_id"])
     return pd.concat(fair_returns(x).assign(arm=arm, env_id=env_id) for (arm, env_id), x in groups)
@@ -1061,41 +1044,30 @@ PRINT_STYLE: dict[Any, Any] = {
 }
 INTERVALS = "Mean and 95% interval over seeds"
 CAPTIONS = {
-    "domains": "Return against training steps, in the original look, the switched one, and looks "
-    "that were never trained. A row whose panels agree loses nothing when the look changes.",
-    "tasks": "The return on each task, whichever is being trained. A fall outside a task's grey "
-    "visits is forgetting.",
-    "effects": "What a visit to one task (a row) does to the return on each task (a column). The "
-    "diagonal is learning. Elsewhere, purple is forgetting and green is transfer.",
-    "sweep": "The score against each flag that varies. A grey line joins arms that differ in that "
-    "flag alone.",
+    "domains": "Return in the original look, the switched one, and looks that were never trained.",
+    "sequence": "The mean return over all tasks. The grey lines are the switches.",
+    "tasks": "The return on each task. A fall outside its grey visits is forgetting.",
+    "effects": "What a visit to one task (a row) does to the return on each task (a column).",
+    "sweep": "The score against each flag that varies. Grey joins arms that differ in it alone.",
     "heldout": "Return in environments that were never trained: higher generalises better.",
-    "iqm": "All environments together, each scaled so that the best run's score there is 1. Left: "
-    "the mean of the middle half of the scores. Right: the share of scores above each level, "
-    "where the curve that lies higher is better.",
-    "metrics": "What the runs logged in metrics.csv. Many dormant or saturated units can mean that "
-    "a network is losing its ability to learn.",
-    "figure3": "The paper's Figure 3. Above: the return of training episodes. Below: how much it "
-    "changes between two episodes. Only a filled point above its open one is due to the switch.",
-    "figure4": "The paper's Figure 4. Above: the return of training episodes, a stroke for each "
-    "visit. Below: recovery, the return after a switch minus that before it. It subtracts one "
-    "task's score from another's, so an agent that learns less has less variance in it.",
+    "iqm": "All environments, scaled. Left: the mean of the middle half. Right: higher is better.",
+    "metrics": "metrics.csv. Dormant or saturated units can mean a loss of the ability to learn.",
+    "figure3": "The paper's Figure 3. Only a filled point above its open one is due to the switch.",
+    "figure4": "The paper's Figure 4. Recovery is the return after a switch minus that before it. "
+    "It subtracts one task's score from another's, so an agent that learns less varies less in it.",
 }
-
-Plot = tuple[str, Figure]  # with its name
-
-
-def short(env_id: str) -> str:
-    return re.sub(r"(?<!\S)MiniGrid-|-v\d+(?!\S)", "", env_id)
+METHODS = {"ewc": "EWC", "l2": "L2", "shrink_perturb": "shrink and perturb"}
 
 
-def place(env_id: str) -> str:
-    return "all tasks" if env_id == "all" else short(env_id)
+def short(name: str) -> str:
+    """An environment or an arm, as a figure or a table shows it."""
+    name = {"all": "all tasks", **METHODS}.get(name, name)
+    return re.sub(r"(?<!\S)MiniGrid-|-v0(?!\S)", "", name)
 
 
 def styles_of(runs: list[Run]) -> dict[str, Row]:
     """An arm has one colour and one marker in all the figures of its experiment."""
-    arms = [own[0].arm for own in grouped(runs, lambda run: run.name).values()]
+    arms = [own[0].arm for own in arms_of(runs)]
     return {x: {"color": COLOURS[i % 8], "marker": MARKERS[i // 8 % 4]} for i, x in enumerate(arms)}
 
 
@@ -1148,11 +1120,11 @@ def with_legend(figure: Figure, runs: list[Run], rows: DataFrame, title: str) ->
     characters = int(14 * width)
     lines = []
     labels = []
-    for arm, own in rows.groupby("arm"):
-        seeds = own.groupby("env_id")["seed"].nunique()
+    for arm in [arm for arm in styles_of(runs) if arm in set(rows["arm"])]:
+        seeds = rows[rows["arm"] == arm].groupby("env_id")["seed"].nunique()
         number = "-".join(map(str, sorted({seeds.min(), seeds.max()})))
         lines.append(Line2D([], [], markersize=3, **styles_of(runs)[arm]))
-        label = f" {arm} ({number} {'seed' if number == '1' else 'seeds'})"  # a first _ would hide
+        label = f" {short(arm)} ({number} seed{'' if number == '1' else 's'})"  # a first _ hides
         labels.append(textwrap.fill(label, characters - 7))
     if labels:
         columns = max(1, characters // (max(map(len, labels)) + 6))
@@ -1187,9 +1159,22 @@ def domains_figure(runs: list[Run], evals: DataFrame) -> Figure:
     return with_legend(figure, runs, evals, INTERVALS)
 
 
+def sequence_figure(runs: list[Run], width: float) -> Figure:
+    figure, (ax,) = facets([""], 1, 2)
+    figure.set_figwidth(width)
+    longest = max(runs, key=lambda run: (len(run.tasks), run.total))
+    evals = gather([run for run in runs if set(run.cycle) == set(longest.cycle)], "evals")
+    bands(ax, runs, evals, "return", "mean return over the tasks")
+    for visit in visits_of(longest)[1:]:
+        ax.axvline(longest.steps[visit.start], color="0.85", linewidth=0.6, zorder=0)
+    ax.margins(x=0)
+    return with_legend(figure, runs, evals, INTERVALS)
+
+
 def tasks_figure(runs: list[Run], evals: DataFrame) -> Figure:
-    figure, axes = facets([short(task) for task in tasks_of(runs)], 1, 1.6)
-    longest = max(runs, key=lambda run: run.steps[-1])
+    longest = max(runs, key=lambda run: run.total)
+    columns = 1 if len(visits_of(longest)) > 20 else 3
+    figure, axes = facets([short(task) for task in tasks_of(runs)], columns, 1.5)
     has_one_schedule = len({(tuple(run.cycle), run.steps[1]) for run in runs}) == 1
     for ax, task in zip(axes, tasks_of(runs), strict=True):
         bands(ax, runs, evals[evals["env_id"] == task], "return", "evaluation return")
@@ -1203,18 +1188,20 @@ def tasks_figure(runs: list[Run], evals: DataFrame) -> Figure:
 
 def effects_figure(runs: list[Run], effects: DataFrame) -> Figure:
     tasks = tasks_of(runs)
-    ticks = [short(task).replace("-", "\n", 1) for task in tasks]
+    numbered = [f"{short(task)} ({i})" for i, task in enumerate(tasks, start=1)]
     means = effects.pivot_table("change", ["arm", "trained"], "env_id")
     limit = max(means.abs().max(axis=None), 0.1)
-    titles = [f"{arm} ({x['seed'].nunique()} seeds)" for arm, x in effects.groupby("arm")]
-    figure, axes = facets(titles, 2 if len(tasks) < 5 else 1, 1 + 0.4 * len(tasks))
-    for ax, arm in zip(axes, means.index.unique("arm"), strict=True):
+    arms = [arm for arm in styles_of(runs) if arm in means.index]
+    columns = 3 if len(tasks) < 6 else 1
+    figure, axes = facets([short(arm) for arm in arms], columns, 0.8 + 0.2 * len(tasks))
+    for i, (ax, arm) in enumerate(zip(axes, arms, strict=True)):
         table = means.loc[arm].reindex(index=tasks, columns=tasks).astype(float)
         colours = {"cmap": "PRGn", "vmin": -limit, "vmax": limit, "cbar": False}
-        sns.heatmap(table, ax=ax, annot=True, fmt="+z.2f", **colours)
-        ax.set(xlabel="change in return on", ylabel="over a visit to")
-        ax.set_xticks(np.arange(len(tasks)) + 0.5, ticks, size=6.5, rotation=0)
-        ax.set_yticks(np.arange(len(tasks)) + 0.5, ticks, size=6.5, rotation=0)
+        sns.heatmap(table, ax=ax, annot=True, fmt="z.2f", annot_kws={"size": 6}, **colours)
+        ax.set(xlabel="change in return on", ylabel="" if i % columns else "over a visit to")
+        middles = np.arange(len(tasks)) + 0.5
+        ax.set_xticks(middles, map(str, range(1, len(tasks) + 1)), rotation=0)
+        ax.set_yticks(middles, [""] * len(tasks) if i % columns else numbered, rotation=0)
     return figure
 
 
@@ -1261,7 +1248,7 @@ def sweep_rows(runs: list[Run], primary: Sequence[str]) -> DataFrame:
 
 def sweep_figure(runs: list[Run], rows: DataFrame) -> Figure:
     panels = rows.groupby(["metric", "env_id", "flag"])
-    figure, axes = facets([place(env_id) for (_, env_id, _), _ in panels], 2, 1.8)
+    figure, axes = facets([short(env_id) for (_, env_id, _), _ in panels], 2, 1.8)
     for ax, ((metric, _, flag), own) in zip(axes, panels, strict=True):
         ticks = own["tick"].drop_duplicates()
         ticks = ticks.iloc[pd.to_numeric(ticks, errors="coerce").to_numpy().argsort()].tolist()
@@ -1279,10 +1266,10 @@ def sweep_figure(runs: list[Run], rows: DataFrame) -> Figure:
     return with_legend(figure, runs, rows, INTERVALS)
 
 
-def figure3(runs: list[Run]) -> Figure:
-    env_ids = sorted({run.env_id for run in runs})
-    curves = training_curves(runs).drop(columns="start")
-    deltas = pool_deltas(runs).set_index("stage")
+def figure3(runs: list[Run], papers: list[Run]) -> Figure:
+    env_ids = sorted({run.env_id for run in papers})
+    curves = training_curves(papers).drop(columns="start")
+    deltas = pool_deltas(papers).set_index("stage")
     figure, axes = facets(2 * [short(env_id) for env_id in env_ids], len(env_ids), 1.8)
     for env_id, top, bottom in zip(env_ids, axes, axes[len(env_ids) :], strict=False):
         rows = curves[curves["env_id"] == env_id]
@@ -1291,12 +1278,12 @@ def figure3(runs: list[Run]) -> Figure:
             by_stage(bottom, runs, arm, table, is_open=pairs == "same")
         bottom.set(xlabel="stage", ylabel="|change in return|")
     key = "Bands: worst to best seed. Bars: SD. Filled: across a switch. Open: within a domain"
-    return with_legend(figure, runs, gather(runs, "curve"), key)
+    return with_legend(figure, runs, gather(papers, "curve"), key)
 
 
-def figure4(runs: list[Run]) -> Figure:
-    tasks = tasks_of(runs)
-    curves = training_curves(runs)
+def figure4(runs: list[Run], papers: list[Run]) -> Figure:
+    tasks = tasks_of(papers)
+    curves = training_curves(papers)
     titles = [*map(short, tasks), "mean over seeds", "max over seeds"]
     figure, axes = facets(titles, 1, 1.3)
     grid = figure.add_gridspec(len(tasks) + 1, 2)
@@ -1310,42 +1297,46 @@ def figure4(runs: list[Run]) -> Figure:
     for i, ax in enumerate(lower.values()):
         ax.set_subplotspec(grid[-1, i])
         ax.set(xlabel="stage", ylabel="recovery")
-    for (arm, measure), table in recoveries(runs).items():
-        moments = DataFrame({"mean": table.dropna().mean(), "sd": table.dropna().std()})
-        by_stage(lower[measure], runs, arm, moments)
+    for (arm, measure), table in recoveries(papers).items():
+        by_stage(lower[measure], runs, arm, moments(table.dropna()))
     key = "Bands: 95% interval over seeds. Points: mean and SD over switches"
-    return with_legend(figure, runs, gather(runs, "stages"), key)
+    return with_legend(figure, runs, gather(papers, "stages"), key)
 
 
-def figures(runs: list[Run], primary: Sequence[str]) -> Iterator[Plot]:
-    """Those of one experiment, with the ones that bear on the verdicts first."""
+def figures(runs: list[Run], args: Args) -> Iterator[tuple[str, Figure]]:
+    """Those of one experiment that say something, with the ones that bear on the verdicts first."""
     kind = runs[0].experiment
+    switching = [run for run in runs if run.is_sequence]
+    if any("evals" in run.logs and len(run.tasks) > 1 for run in runs):
+        yield "sequence", sequence_figure(runs, COLUMN if args.width == "column" else PAGE)
     if len(evals := gather(runs, "evals")):
         yield f"{kind}s", (domains_figure if kind == "domain" else tasks_figure)(runs, evals)
-    switching = [run for run in runs if run.is_sequence]
-    if len(effects := task_effects(switching)):
+    if len(effects := task_effects(runs)):
         yield "effects", effects_figure(switching, effects)
-    if len(swept := sweep_rows(runs, primary)):
+    if len(swept := sweep_rows(runs, args.primary or PRIMARY)):
         yield f"{kind}_sweep", sweep_figure(runs, swept)
 
     if len(rows := gather(runs, "heldout", "domain").query("domain == 'original'")):
-        rows["title"] = (rows["env_id"] + " after " + rows["trained"].map(place)).map(short)
+        rows["title"] = (rows["env_id"] + " after " + rows["trained"].map(short)).map(short)
         yield f"{kind}_heldout", panel_figure(runs, rows, "return", "held-out return")
     if len(headline := headline_scores(runs)):
-        yield f"{kind}_iqm", iqm_figure(runs, evals, headline)
-    if len(rows := gather(runs, "metrics").dropna()):
-        rows["title"] = rows["env_id"].map(place) + ": " + rows["name"]
+        yield f"{kind}_iqm", iqm_figure(runs, evals[evals["arm"].isin(headline["arm"])], headline)
+    rows = gather(runs, "metrics", "name").dropna()
+    if rows["arm"].nunique() > 1 or set(rows["name"]) - {"dormant", "saturated", "weight_norm"}:
+        rows["title"] = rows["env_id"].map(short) + ": " + rows["name"]
         yield f"{kind}_metrics", panel_figure(runs, rows, "value", "value")
-    if any("curve" in run.logs for run in runs):
-        yield ("figure3", figure3(runs)) if kind == "domain" else ("figure4", figure4(runs))
+    papers = [run for run in runs if is_the_papers(run) or args.paper and not run.is_imported]
+    if any("curve" in run.logs for run in papers):
+        name, make = ("figure3", figure3) if kind == "domain" else ("figure4", figure4)
+        yield name, make(runs, papers)
 
 
-def draw(runs: list[Run], primary: Sequence[str]) -> dict[str, bytes]:
+def draw(runs: list[Run], args: Args) -> dict[str, bytes]:
     """Each figure as a PNG and a PDF file."""
     files = {}
     with plt.rc_context(PRINT_STYLE):
         for own in grouped(runs, lambda run: run.experiment).values():
-            for name, figure in figures(own, primary):
+            for name, figure in figures(own, args):
                 for kind, metadata in {"png": None, "pdf": {"CreationDate": None}}.items():
                     file = io.BytesIO()
                     figure.savefig(file, format=kind, dpi=200, metadata=metadata)
@@ -1376,17 +1367,17 @@ RULE = """The difference is the first arm's mean over seeds minus the second's. 
 wide enough that all of a pair's intervals hold together 95 times in 100. Two arms **differ** if it
 leaves out 0. They are **equivalent** if it lies within ±{margin:g} and each has 20 seeds or more.
 Otherwise the runs leave the question **undecided**."""
-SEQUENCE = """Mean ± SD over seeds, of the mean over the tasks. Forgetting is the return that a task
-loses after its visit. Forward transfer is 0 if a task is learned as fast as it is alone, 1 if it is
-solved from the start, and negative if earlier tasks slow it. Minutes are a run's CPU time, on the
-machine that trained it."""
-SPREAD = """How much the seeds of an arm disagree. A p below 0.05 (Brown-Forsythe's) says that the
-two SDs differ; with fewer than ten seeds, most such differences go unseen."""
+SCORES = """Mean ± SD over seeds. **Bold** is the best arm, and *italics* are those that these seeds
+cannot tell from it. An agent that learns nothing also loses and forgets nothing."""
+SEQUENCE = """Means over the tasks, marked as the scores are. Forward transfer is 0 if a task is
+learned as fast as it is alone, and 1 if it is solved from the start. Minutes are of CPU time."""
+SPREAD = "A p below 0.05 (Brown-Forsythe's) says that the two SDs differ. It takes about ten seeds."
+BEST = "\x01"  # these begin a cell that is to be marked
+TIED = "\x02"
 IQM = """The mean of the middle half of an arm's returns over environments and seeds, with a 95%
 bootstrap interval. Each environment is scaled so that the best run's score there is 1."""
-FILES = """`scores.csv` has every score of every seed. `comparisons.csv` also compares the measures
-that were not fixed beforehand. `paper_tests.csv` has the paper's own tests; they pool episodes or
-switches, which are not independent, so their p values overstate the evidence."""
+PAPER = """`paper_tests.csv` has the paper's own tests. They pool episodes or switches, which are
+not independent, so their p values overstate the evidence."""
 MANIFEST = ".written"  # the hash of each file of ours in --out
 
 
@@ -1430,7 +1421,8 @@ def verdict_tables(comparisons: DataFrame, margin: float) -> tuple[DataFrame, Da
     verdicts = []
     spreads = []
     for row in comparisons[comparisons["primary"]].to_dict("records"):
-        cells = {"Arms": f"{row['arm_a']} vs {row['arm_b']}", "Where": place(row["env_id"])}
+        cells = {"Arms": f"{short(row['arm_a'])} vs {short(row['arm_b'])}"}
+        cells["Where"] = short(row["env_id"])
         cells["Measure"] = METRICS.get(row["metric"], row["metric"])
         found = {"Seeds": f"{row['n_a']}, {row['n_b']}", "Scores": versus(row, "mean")}
         interval = (row["verdict_low"], row["verdict_high"])
@@ -1441,63 +1433,67 @@ def verdict_tables(comparisons: DataFrame, margin: float) -> tuple[DataFrame, Da
     return DataFrame(verdicts), DataFrame(spreads)
 
 
-def extent(runs: list[Run]) -> str:
-    """What an arm was trained on, for a table in which arms differ in that."""
-    found = set()
-    for run in runs:
-        tasks = f" on {', '.join(sorted(map(short, run.tasks)))}" if run.is_sequence else ""
-        found.add(f"{run.steps[-1]:,} steps{tasks}")
-    return "; ".join(sorted(found))
+def marked(values: Series, metric: str, rivals: list[Series]) -> str:
+    """One arm's cell. It ties with the best if Welch's test, corrected for the rivals, says so."""
+    sign = -1 if metric.endswith(LOWER_IS_BETTER) else 1
+    best = max(rivals, key=lambda other: sign * other.mean())
+    if metric not in METRICS or not varies([other.mean() for other in rivals]):
+        return mean_and_sd(values)
+    low, high, _ = welch(values.to_numpy(), best.to_numpy(), ALPHA / (len(rivals) - 1))
+    mark = BEST if values.mean() == best.mean() else "" if low > 0 or high < 0 else TIED
+    return mark + mean_and_sd(values)
+
+
+def arm_rows(runs: list[Run], scores: DataFrame, columns: dict[str, str]) -> list[Row]:
+    """A row for each arm that has scores in one place: the best first, unless --arm orders them."""
+    groups = dict(list(scores.groupby(["arm", "metric"])["value"]))
+    arms = [own for own in arms_of(runs) if any((own[0].arm, x) in groups for x in columns)]
+    lead = next((x for x in columns if x in set(scores["metric"])), "")
+    means = scores[scores["metric"] == lead].groupby("arm")["value"].mean()
+    arms.sort(key=lambda own: (own[0].rank, -means.get(own[0].arm, -math.inf)))
+
+    rows = []
+    for own in arms:
+        row = {"Arm": short(own[0].arm)}
+        if any(other[0].timetables != own[0].timetables for other in arms):
+            extents = {f"{x.total:,} steps on {', '.join(map(short, x.tasks))}" for x in own}
+            row["Trained on"] = "; ".join(sorted(extents))
+        row["Seeds"] = str(scores.loc[scores["arm"] == own[0].arm, "seed"].nunique())
+        for metric in [metric for metric in columns if (own[0].arm, metric) in groups]:
+            alike = [x[0].arm for x in arms if not why_unlike(own[0], x[0], metric)]
+            rivals = [groups[arm, metric] for arm in alike if (arm, metric) in groups]
+            row[columns[metric]] = marked(groups[own[0].arm, metric], metric, rivals)
+        rows.append(row | {"Minutes": f"{Series([run.minutes for run in own]).mean():.1f}"})
+    return rows
 
 
 def score_table(runs: list[Run], primary: Sequence[str]) -> DataFrame:
-    """A row for each arm and environment, a column for each of the main measures."""
-    table = score_runs(runs)
-    shown = [*PRIMARY, *primary, "final_return", "final_performance", "heldout_return"]
-    extents = {arm: extent(own) for arm, own in grouped(runs, lambda run: run.arm).items()}
+    """A row for each environment and arm, a column for each of the main measures."""
+    shown = [*HEADLINES, "final_return", "final_performance", *PRIMARY, *primary, "heldout_return"]
+    columns = {metric: METRICS.get(metric, f"logged {metric}") for metric in shown}
     rows = []
-    for (env_id, arm), own in table[table["metric"].isin(shown)].groupby(["env_id", "arm"]):
-        row = {"Where": place(env_id), "Arm": arm, "Seeds": str(own["seed"].nunique())}
-        if len(set(extents.values())) > 1:
-            row["Trained on"] = extents[arm]
-        for metric, values in own.groupby("metric", sort=False)["value"]:
-            row[METRICS.get(metric, f"logged {metric}")] = mean_and_sd(values)
-        rows.append(row)
-    return DataFrame(rows).fillna("-")
+    for env_id, scores in score_runs(runs).groupby("env_id"):
+        if env_id != "all" or any(run.is_sequence for run in runs):  # or it repeats the one task
+            rows += [{"Where": short(env_id)} | row for row in arm_rows(runs, scores, columns)]
+    return DataFrame(rows).drop(columns="Minutes", errors="ignore").fillna("-")
 
 
 def sequence_table(runs: list[Run]) -> DataFrame:
     """A row for each arm over all its tasks, and one for each set of references."""
-    columns = {
-        "final_performance": "Final return",
-        "success_final_performance": "Final success",
-        "forgetting": "Forgetting",
-        "forward_transfer": "Forward transfer",
-    }
-    rows = []
-    alone = {}
-    for arm, own in grouped([x for x in runs if x.is_sequence], lambda x: x.arm).items():
-        scores = score_runs(own).query("env_id == 'all'").groupby("metric")["value"]
-        row = {columns[name]: mean_and_sd(values) for name, values in scores if name in columns}
-        row["Minutes"] = f"{Series([run.minutes for run in own]).mean():.1f}".replace("nan", "-")
-        row["Trained on"] = extent(own)
-        rows.append({"Arm": arm, "Seeds": str(len({run.seed for run in own}))} | row)
-        if set(own[0].references) == set(own[0].cycle):
-            alone[frozenset(x[0].name for x in own[0].references.values())] = own[0].references
+    columns = {"final_performance": "Final return", "success_final_performance": "Final success"}
+    columns |= {"forgetting": "Forgetting", "forward_transfer": "Forward transfer"}
+    runs = [run for run in runs if run.is_sequence]
+    rows = arm_rows(runs, score_runs(runs).query("env_id == 'all'"), columns)
 
-    for references in alone.values():
-        own = [run for group in references.values() for run in group]
-        scores = score_runs(own).query(
-            "env_id != 'all' and metric.str.endswith('final_performance')"
-        )
+    whole = [run.references for run in runs if set(run.references) == set(run.cycle)]
+    for references in {frozenset(x[0].name for x in own.values()): own for own in whole}.values():
+        alone = [run for group in references.values() for run in group]
+        scores = score_runs(alone).query("env_id != 'all' and metric.str.contains('final_perf')")
         seeds = scores.pivot_table("value", ["metric", "seed"], "env_id").dropna().mean(axis=1)
         row = {columns[name]: mean_and_sd(values) for name, values in seeds.groupby("metric")}
-        name = f"{own[0].settings['exp_name']}: each task by itself"
+        name = f"{alone[0].settings['exp_name']}: each task by itself"
         rows.append({"Arm": name, "Seeds": str(len(seeds) // 2)} | row)
-    header = ["Arm", "Trained on", "Seeds", *columns.values(), "Minutes"]
-    table = DataFrame(rows, columns=header, dtype=object)
-    is_alike = table["Trained on"].nunique() == 1
-    return table.drop(columns=["Trained on"] if is_alike else []).fillna("-")
+    return DataFrame(rows, dtype=object).replace({"Minutes": {"nan": "-"}}).fillna("-")
 
 
 def iqm_table(runs: list[Run]) -> DataFrame:
@@ -1506,7 +1502,8 @@ def iqm_table(runs: list[Run]) -> DataFrame:
         headline = headline_scores(own)
         for arm, table in normalised(headline, "value", headline).assign(x=0).groupby("arm"):
             low, mean, high = bootstrap(table, experiment == "task", 0.25, 20_000).loc[0]
-            rows.append((experiment, arm, str(table["env_id"].nunique()), within(mean, low, high)))
+            environments = str(table["env_id"].nunique())
+            rows.append((experiment, short(arm), environments, within(mean, low, high)))
     return DataFrame(rows, columns=["Switch", "Arm", "Environments", "Scaled return"])
 
 
@@ -1537,7 +1534,7 @@ def reference_notes(runs: list[Run]) -> Iterator[str]:
             yield f"{arm} has no forward transfer: no single arm on one task has its settings."
 
 
-def run_notes(runs: list[Run]) -> Iterator[str]:
+def run_notes(runs: list[Run], papers: Sequence[Run] = ()) -> Iterator[str]:
     """What was pooled, and what the runs lack."""
     for (arm, _, seed), own in grouped(runs, lambda x: (x.name, x.env_id, x.seed)).items():
         if len(own) > 1:
@@ -1560,12 +1557,12 @@ def run_notes(runs: list[Run]) -> Iterator[str]:
         for metric in missing - {f"success_{metric}" for metric in missing}:
             lack = "runs on each task alone" if "forward_transfer" in metric else "evaluations"
             gaps[f"No {metric}, for want of {lack} or of finite values"].append(who)
-        if "summaries.json" not in run.slim:
+        if "summaries.json" not in run.slim and (run.is_cut or run in papers):
             lack = "Rows are missing from" if run.is_cut else "No"
             gaps[f"{lack} episodes.csv, so not in the paper's figures and tests"].append(who)
     yield from (f"{gap}: {'; '.join(names)}." for gap, names in sorted(gaps.items()))
 
-    for (arm, measure), table in recoveries(runs).items():
+    for (arm, measure), table in recoveries(list(papers)).items():
         if measure == "recovery_mean" and (empty := len(table) - len(table.dropna())):
             yield f"Recovery leaves out {empty} of {arm}'s {len(table)} switches: a stage is empty."
 
@@ -1577,19 +1574,26 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"^([-+](?= ))|^(\d+)([.)](?= ))", r"\2\\\1\3", text)  # these start a list
 
 
+def cells_of(table: DataFrame, escape: Callable[[str], str], best: str, tied: str) -> DataFrame:
+    def cell(text: str) -> str:
+        form = {BEST: best, TIED: tied}.get(text[:1], "%s")
+        return form % escape(" ".join(text.lstrip(BEST + TIED).split()))
+
+    return table.map(cell).rename(columns=cell)
+
+
 def markdown_table(table: DataFrame) -> str:
-    escaped = table.map(escape_markdown).rename(columns=escape_markdown)
-    return escaped.to_markdown(index=False, disable_numparse=True)
+    cells = cells_of(table, escape_markdown, "**%s**", "*%s*")
+    return cells.to_markdown(index=False, disable_numparse=True)
 
 
 def latex_table(table: DataFrame) -> bytes:
     """A tabular that needs no package."""
 
     def escape(text: str) -> str:
-        escaped = " ".join(text.split()).translate(str.maketrans(LATEX))
-        return re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped)
+        return re.sub(r"(?<![\w-])-(?=\d)", "$-$", text.translate(str.maketrans(LATEX)))
 
-    text = table.map(escape).rename(columns=escape).to_latex(index=False, escape=False)
+    text = cells_of(table, escape, r"\textbf{%s}", r"\emph{%s}").to_latex(index=False, escape=False)
     return re.sub(r"(?m)^\\(top|mid|bottom)rule$", r"\\hline", text).encode()
 
 
@@ -1599,18 +1603,14 @@ def csv_file(table: DataFrame) -> bytes:
     return harmless.to_csv(index=False, float_format="%.12g", lineterminator="\n").encode()
 
 
-def make_report(
-    args: Args, runs: list[Run], left_out: list[LeftOut]
-) -> tuple[dict[str, bytes], str]:
+def make_report(args: Args, runs: list[Run], left_out: list[LeftOut]) -> tuple[dict, str]:
     """The content of each file, and what to print."""
     pairs = arm_pairs(runs, args.baseline)
     compared = compare(runs, pairs, args.primary, args.margin)
-    files = {
-        "scores.csv": csv_file(score_runs(runs)),
-        "comparisons.csv": csv_file(compared[COMPARISON_COLUMNS]),
-        "paper_tests.csv": csv_file(paper_tests(runs, pairs)),
-        "effects.csv": csv_file(task_effects(runs)),
-    }
+    papers = [run for run in runs if is_the_papers(run) or args.paper and not run.is_imported]
+    tables = {"scores": score_runs(runs), "comparisons": compared[COMPARISON_COLUMNS]}
+    tables |= {"paper_tests": paper_tests(papers, pairs), "effects": task_effects(runs)}
+    files = {f"{name}.csv": csv_file(table) for name, table in tables.items() if len(table)}
 
     def section(name: str, title: str, table: DataFrame, note: str) -> list[str]:
         if table.empty:
@@ -1620,14 +1620,13 @@ def make_report(
 
     verdicts, spreads = verdict_tables(compared, args.margin)
     lead = section("comparisons", "Verdicts", verdicts, RULE.format(margin=args.margin))
-    if any(run.references for run in runs):
+    if any(run.is_sequence and not is_the_papers(run) or run.references for run in runs):
         lead = section("sequence", "The sequence", sequence_table(runs), SEQUENCE) + lead
     scored = []
     for kind, own in grouped(runs, lambda run: run.experiment).items():
-        note = "Mean ± SD over seeds. An agent that learns nothing also loses and forgets nothing."
         table = score_table(own, args.primary)
-        scored += section(f"{kind}_scores", f"Scores: {kind} switch", table, note)
-    notes = [*pair_notes(pairs, compared), *reference_notes(runs), *run_notes(runs)]
+        scored += section(f"{kind}_scores", f"Scores: {kind} switch", table, SCORES)
+    notes = [*pair_notes(pairs, compared), *reference_notes(runs), *run_notes(runs, papers)]
     notes += [f"Every run is scored as if it had ended at step {args.until}."] if args.until else []
     remarks = [*notes, *(f"Left out: {path}: {reason}" for path, reason in left_out)]
 
@@ -1637,14 +1636,15 @@ def make_report(
     parts.append("## Figures")
     references = {run.cycle[0] for run in runs if run.is_reference}  # and arms beside them
     shown = [x for x in runs if x.is_sequence or x.env_id != "all" or x.cycle[0] not in references]
-    for name, content in draw(shown, args.primary or PRIMARY).items():
+    for name, content in draw(shown, args).items():
         files[name] = content
         if name.endswith(".png"):
             parts += [f"![{name[:-4]}]({name})", CAPTIONS[name[:-4].rpartition("_")[2]]]
     parts += scored if lead else []
     parts += section("spread", "Spread between seeds", spreads, SPREAD)
     parts += section("iqm", "Over all environments", iqm_table(shown), IQM)
-    files["report.md"] = "\n\n".join([*parts, "## Files", FILES + "\n"]).encode()
+    parts += [PAPER] if "paper_tests.csv" in files else []
+    files["report.md"] = ("\n\n".join(parts) + "\n").encode()
     return files, "\n\n".join([*(lead or scored)[1::3], "\n".join(notes)]).strip()
 
 
@@ -1675,16 +1675,25 @@ def write_report(out: Path, files: dict[str, bytes]) -> None:
 
 
 # ==== From Python, and from the command line ======================================================
-def load(*paths: str | Path, pool: Sequence[str] = (), until: int | None = None) -> list[Run]:
-    """The runs in folders and zips, in arms. A warning names each that is left out or averaged."""
-    runs, left_out = read_runs(paths, until)
-    name_arms(runs, [pool] if isinstance(pool, str) else pool)
-    runs = without_repeats(runs, left_out)
-    link_references(runs)
-    for note in [*(f"left out {path}: {reason}" for path, reason in left_out), *run_notes(runs)]:
-        warnings.warn(note, stacklevel=2)
+def open_runs(args: Args, say: Callable[[str], None]) -> tuple[list[Run], list[Run], list[LeftOut]]:
+    """The runs of the chosen arms, all that were read, and those that were left out."""
+    found, left_out = read_runs(args.paths, args.until)
+    name_arms(found, args.pool if found else ())
+    runs = without_repeats(found, left_out)
+    for path, reason in left_out:
+        say(f"left out {path}: {reason}")
     if not runs:
-        raise ValueError(f"no finished run in {', '.join(map(str, paths))}")
+        raise ValueError(f"no finished run in {', '.join(map(str, args.paths)) or 'any PATH'}")
+    link_references(runs)
+    return label_arms(runs, args.label, args.arm), found, left_out
+
+
+def load(*paths: Any, pool: Sequence[str] = (), until: int | None = None) -> list[Run]:
+    """The runs in folders and zips, in arms. A warning names each that is left out or averaged."""
+    pooled = (pool,) if isinstance(pool, str) else tuple(pool)
+    runs, _, _ = open_runs(Args(list(paths), pool=pooled, until=until), warnings.warn)
+    for note in run_notes(runs):
+        warnings.warn(note, stacklevel=2)
     return runs
 
 
@@ -1717,16 +1726,7 @@ def analyze(args: Args) -> None:
         raise ValueError("--pack needs a name that ends in .zip, and whole runs: no --until")
     if args.until is not None and args.until < 1:
         raise ValueError("--until must be 1 or more")
-    found, left_out = read_runs(args.paths, args.until)
-    name_arms(found, args.pool if found else ())
-    runs = without_repeats(found, left_out)
-    for path, reason in left_out:
-        print(f"left out {path}: {reason}")
-    if not runs:
-        raise ValueError(f"no finished run in {', '.join(map(str, args.paths)) or 'any PATH'}")
-    label_arms(runs, args.label)
-    link_references(runs)
-
+    runs, found, left_out = open_runs(args, print)
     files, summary = make_report(args, runs, left_out)
     if args.pack:
         pack(found, args.pack.expanduser())

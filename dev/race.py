@@ -3,7 +3,8 @@
     python dev/race.py
 
 Each trains on one thread until its last 100 episodes reach the task's target on average. The solver
-goes first, and Stable-Baselines3 then gets ten times its CPU time. A row that --out holds is skipped.
+goes first, within its steps. Stable-Baselines3 then gets ten times its CPU time, or as much if the
+solver has failed. A row that --out holds is skipped.
 """
 
 import contextlib
@@ -127,7 +128,8 @@ def main() -> None:
         script = importlib.import_module("raced_solver")
         for task, seed in [(x, y) for y in args.seeds for x in args.tasks if (x, y) not in done]:
             results = {"solver": ours(script, task, seed)}
-            results["sb3"] = theirs(task, seed, PATIENCE * results["solver"]["seconds"])
+            patience = PATIENCE if results["solver"]["reached"] else 1
+            results["sb3"] = theirs(task, seed, patience * results["solver"]["seconds"])
             with open(args.out, "a", encoding="utf-8", newline="") as file:
                 for agent, found in results.items():
                     cells = [task, seed, agent, found["reached"], found["steps"]]

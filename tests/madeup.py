@@ -48,12 +48,13 @@ def write(root, name, seed, experiment, scores, episodes, flags, script):
     folder = Path(root, f"{len(list(Path(root).glob('*'))):03}")
     folder.mkdir(parents=True)
     config = dict(format=1, encoder="gnn", experiment=experiment, script_sha256=script * 64)
-    (folder / "config.json").write_text(json.dumps(config | {"args": args}))
 
     if episodes is None:
         rng = np.random.default_rng([seed, *name.encode()])
         domains = 2 if experiment == "domain" else 1
         episodes = [(step, rng.integers(domains), rng.random()) for step in range(2, total, 3)]
+    config |= {"args": args, "episodes": len(episodes)}
+    (folder / "config.json").write_text(json.dumps(config))
     write_episodes(folder / "episodes.csv", episodes, phase_steps)
     write_evaluations(folder / "evals.csv", scores if args["eval_episodes"] else {}, phase_steps)
     (folder / "finished").touch()
@@ -97,16 +98,18 @@ def edit_config(folder, **keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 
 
-def report(root, *flags, figures=False):
+def report(root, *flags, figures=False, paper=True):
     """Run the command on `root`, and read what it wrote. Figures are slow, so few tests draw."""
     out = root.with_name(f"{root.name}-report")
     command = ["analyze.py", str(root), *map(str, flags), "--out", str(out)]
+    command += ["--paper"] if paper else []
     no_figures = mock.patch.object(analyze, "draw", return_value={})
     with mock.patch("sys.argv", command), contextlib.nullcontext() if figures else no_figures:
         analyze.main()
 
     names = "scores", "comparisons", "paper_tests", "effects"
-    tables = {name: pd.read_csv(out / f"{name}.csv") for name in names}
+    paths = {name: out / f"{name}.csv" for name in names}
+    tables = {name: pd.read_csv(x) if x.exists() else pd.DataFrame() for name, x in paths.items()}
     return SimpleNamespace(out=out, text=(out / "report.md").read_text(encoding="utf-8"), **tables)
 
 
@@ -114,19 +117,19 @@ def from_returns(scores):
     return scores[~scores["metric"].str.startswith("success_")]
 
 
-def drawn(root, *flags):
+def drawn(root, *flags, paper=True):
     """The report's figures by name, built but not saved."""
     figures = {}
 
-    def keep(runs, primary):
+    def keep(runs, args):
         with analyze.plt.rc_context(analyze.PRINT_STYLE):
             for own in analyze.grouped(runs, lambda run: run.experiment).values():
-                figures.update(analyze.figures(own, primary))
+                figures.update(analyze.figures(own, args))
         analyze.plt.close("all")
         return {}
 
     with mock.patch.object(analyze, "draw", keep):
-        report(root, *flags, figures=True)
+        report(root, *flags, figures=True, paper=paper)
     return figures
 
 

@@ -2,6 +2,7 @@
 
     python tools/evaluate.py runs/first
     python tools/evaluate.py runs/first --env-ids MiniGrid-Empty-6x6-v0 --greedy --out small.csv
+    python tools/evaluate.py runs/first --each episodes.csv --video gifs --worst 3
 
 It runs the copy of the script in the run folder, and your modules where they lie. Use it only on
 folders that you trust. The folder stays as it is. It first makes sure that this code repeats the
@@ -9,13 +10,10 @@ evaluation in the run's log.
 """
 
 import csv
-import hashlib
-import importlib.util
-import json
 import os
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,12 @@ import numpy as np
 import torch
 import tyro
 
+from playback import film
+from playback.episodes import Outcome, play
+from playback.loading import check_files, load, require
+
 COLUMNS = ["step", "env_id", "domain", "episodes", "return", "success"]
+EPISODE_COLUMNS = ["step", "env_id", "domain", "episode", "seed", "return", "length", "success"]
 
 
 @dataclass
@@ -40,116 +43,26 @@ class Args:
     """real:shown pairs for the switched look of a domain run (default: the run's)"""
     episodes: int | None = None
     """for each environment and look (default: the run's, or 32)"""
+    seeds: tuple[int, ...] = ()
+    """play one episode on the layout of each of these seeds, in place of --episodes"""
     greedy: bool = False
     """always take the likeliest action; by default actions are sampled"""
     video: Path | None = None
-    """a folder that gets a GIF of each environment and look"""
+    """a folder that gets GIFs for each environment and look: by default, of the first episode"""
+    worst: int = 0
+    """film so many of the episodes with the lowest return"""
+    film: tuple[int, ...] = ()
+    """film the episodes with these numbers, from 0"""
+    graph: bool = False
+    """in films of the objects recipe, draw the nodes and the strongest edges"""
+    each: Path | None = None
+    """a new CSV file, which gets a row for each episode"""
     out: Path | None = None
     """a new CSV file, which gets the columns of evals.csv"""
     script: Path | None = None
     """use this script's code instead; you vouch that its network is the run's"""
     check: bool = True
     """stop if your files have changed, or if the logged evaluation cannot be repeated"""
-
-
-class Outcome(gym.Wrapper):
-    """Keeps an episode's own return and its success, whichever release's script plays it."""
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        view, reward, terminated, truncated, info = super().step(action)
-        if terminated or truncated:
-            self.total = info["episode"]["r"]
-            self.success = info.get("is_success", terminated and float(reward) > 0)
-        return view, reward, terminated, truncated, info
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        sys.exit(f"error: {message}")
-
-
-def script_of(folder: Path, config: dict[str, Any], checkpoint: dict[str, Any]) -> Path:
-    """The copy that wrote the checkpoint. A run that was resumed with an edit holds several."""
-    copies = [folder / config["script"], *sorted(folder.glob("edit_*.py"))]
-    code = checkpoint.get("code", config.get("edits") or [config["script_sha256"]])
-    texts = {path: path.read_text("utf-8-sig").encode() for path in copies}
-    found = [path for path, text in texts.items() if hashlib.sha256(text).hexdigest() in code]
-    scripts = [path for path in found if b"def load_agent" in texts[path]]
-    if not scripts and "code" not in checkpoint:
-        return copies[0]
-    require(
-        len(scripts) == 1,
-        f"no single script in {folder} is known to have written this checkpoint: it was changed "
-        "since, or imported by another program. Name the right one with --script",
-    )
-    return scripts[0]
-
-
-def hash_of(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
-
-
-def go_to_the_files(folder: Path, config: dict[str, Any]) -> Path:
-    """Work where the run did, or here if its files have moved. Gives the script's own folder."""
-    here = Path.cwd()
-    sys.path.insert(0, str(here))
-    files = {Path(path): digest for path, digest in config.get("files", {}).items()}
-    if files and all(path.is_dir() or hash_of(path) == old for path, old in files.items()):
-        sys.path[:0] = config["import_path"]
-        os.chdir(config["working_dir"] if Path(config["working_dir"]).is_dir() else here)
-        return Path(config["import_path"][0])
-
-    copies = {} if files else config.get("modules", {})  # earlier releases copied modules
-    if any(hash_of(here / name) != digest for name, digest in copies.items()):
-        sys.path.insert(0, str(folder))
-    sys.path += config.get("import_path", [])
-    return here
-
-
-def import_script(path: Path, home: Path) -> Any:
-    """`__file__` is in `home`, for a script that opens data beside itself."""
-    sys.dont_write_bytecode = True
-    spec: Any = importlib.util.spec_from_file_location("evaluated_script", path)
-    require(spec, f"{path} is not a Python file")
-    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
-    if b"co_filename" in path.read_bytes():  # or it would take its own text from there
-        script.__file__ = str(home / path.name)
-    try:
-        spec.loader.exec_module(script)
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {path.name}: {error}. Start in the folder that holds it")
-    return script
-
-
-def load(args: Args) -> tuple[Any, Any, int, dict[str, Any]]:
-    """The run's script, its agent, the step of the checkpoint, and config.json."""
-    folder = args.run
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        checkpoint = torch.load(folder / args.checkpoint, "cpu", weights_only=True)
-        path = args.script or script_of(folder, config, checkpoint)
-    except Exception as error:
-        sys.exit(f"error: {folder} is no whole run folder with {args.checkpoint}: {error}")
-
-    home = go_to_the_files(folder, config)
-    script = import_script(path, args.script.parent if args.script else home)
-    unchecked = {"check": False} if hasattr(script, "is_own") else {}  # this tool checks
-    agent = script.load_agent(folder, args.checkpoint, **unchecked)
-    agent.args = script.Args(**script.read_config(folder)["args"])
-    if config["device"] == "cuda" and torch.cuda.is_available():
-        agent.to("cuda")
-    return script, agent, checkpoint["step"], config
-
-
-def check_files(script: Any, flags: Any, config: dict[str, Any]) -> None:
-    """A file that has been read must be as it was when the run last trained, wherever it lies."""
-    trained = config.get("files", {})
-    names = {Path(path).name for path in trained}
-    for path, digest in script.own_files(flags).items() if trained else ():
-        require(
-            Path(path).name not in names or digest in trained.values(),
-            f"{path} has changed since the run trained. Put it back, or pass --no-check",
-        )
 
 
 def check_against_the_log(script: Any, agent: Any, folder: Path, step: int) -> None:
@@ -164,7 +77,8 @@ def check_against_the_log(script: Any, agent: Any, folder: Path, step: int) -> N
 
     for row in rows:
         count = int(row["episodes"])
-        returns = [x.total for x in play(script, agent, row["env_id"], row["domain"], count)]
+        condition = (row["env_id"], row["domain"])
+        returns = [outcome.total for outcome in play(script, agent, condition, [None] * count)]
         mean = np.mean(returns, dtype=float)
         logged = float(row["return"])
         problem = f"cannot repeat evals.csv: {row['env_id']}, {row['domain']} scores {mean:.3f} "
@@ -203,30 +117,56 @@ def only_the_likeliest(_agent: Any, _views: Any, outputs: Any) -> tuple[torch.Te
     return 1e9 * (chosen - 1.0), *others
 
 
-def play(script: Any, agent: Any, env_id: str, domain: str, count: int) -> list[Outcome]:
-    flags = replace(agent.args, eval_episodes=count)
-    if hasattr(script, "make_eval_envs"):
-        envs = script.make_eval_envs(flags, env_id, domain)
-    else:
-        envs = [script.make_eval_env(flags, env_id, domain) for _ in range(count)]
-    outcomes = [Outcome(env) for env in envs]
-    script.play(agent, outcomes, flags.seed)
-    return outcomes
+def check_options(args: Args) -> None:
+    require(args.episodes is None or 0 < args.episodes <= 10_000, "--episodes must be 1 to 10,000")
+    require(not (args.seeds and args.episodes), "give --seeds or --episodes, not both")
+    require(min([args.worst, *args.seeds]) >= 0, "--worst and --seeds must be 0 or more")
+    is_chosen = args.worst or args.film or args.graph
+    require(args.video or not is_chosen, "--worst, --film and --graph need --video FOLDER")
+    require(not args.out or args.out != args.each, "--out and --each need a file each")
 
 
-def video_path(folder: Path, env_id: str, domain: str) -> Path:
-    return folder / re.sub(r"[^\w.-]", "_", f"{env_id}_{domain}.gif")
+def films_of(args: Args, condition: tuple[str, str], outcomes: list[Outcome]) -> dict[int, Path]:
+    """The episodes to film, each with its file."""
+    if not args.video:
+        return {}
+    stem = re.sub(r"[^\w.-]", "_", "_".join(condition))
+    ranked = sorted(range(len(outcomes)), key=lambda i: outcomes[i].total)
+    chosen = {i: args.video / f"{stem}_{i}.gif" for i in [*ranked[: args.worst], *args.film]}
+    return chosen or {0: args.video / f"{stem}.gif"}
+
+
+def write_csv(path: Path | None, rows: list[Any]) -> None:
+    if path:
+        with open(path, "x", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(rows)
+
+
+def report(args: Args, step: int, played: dict[tuple[str, str], list[Outcome]]) -> None:
+    means = []
+    episodes = []
+    for (env_id, domain), outcomes in played.items():
+        mean = float(np.mean([outcome.total for outcome in outcomes]))
+        success = float(np.mean([outcome.success for outcome in outcomes]))
+        print(f"{env_id:32}  {domain:8}  return {mean:.3f}  success {success:.3f}")
+        means.append((step, env_id, domain, len(outcomes), mean, success))
+        for i, x in enumerate(outcomes):
+            episodes.append((step, env_id, domain, i, x.layout, x.total, x.length, int(x.success)))
+    write_csv(args.out, [COLUMNS, *means])
+    write_csv(args.each, [EPISODE_COLUMNS, *episodes])
 
 
 def run(args: Args) -> None:
-    require(args.episodes is None or 0 < args.episodes <= 10_000, "--episodes must be 1 to 10,000")
-    script, agent, step, config = load(args)
+    check_options(args)
+    script, agent, step, config = load(args.run, args.checkpoint, args.script)
     flags = agent.args
+    layouts: Any = args.seeds or [None] * (args.episodes or flags.eval_episodes or 32)
+    require(set(args.film) <= set(range(len(layouts))), f"--film needs 0 to {len(layouts) - 1}")
+    require(not args.graph or film.has_graph(script, agent), "--graph needs the objects recipe")
     if args.check:
         check_files(script, flags, config)
         check_against_the_log(script, agent, args.run, step)
         check_files(script, flags, config)  # those that only playing reads
-    count = args.episodes or flags.eval_episodes or 32
     if args.relabel:
         require(script.EXPERIMENT == "domain", "--relabel needs a run of a domain script")
         flags.relabel = args.relabel
@@ -237,31 +177,27 @@ def run(args: Args) -> None:
     own = [*script.schedule(flags), *getattr(flags, "eval_env_ids", ())]
     env_ids = list(dict.fromkeys(args.env_ids or own))
     check_env_ids(script, agent, env_ids)
-    conditions = list(product(env_ids, script.DOMAINS))
-    videos = {x: video_path(args.video, *x) for x in conditions} if args.video else {}
-    for path in [*videos.values(), *([args.out] if args.out else [])]:
+    played = {x: play(script, agent, x, layouts) for x in product(env_ids, script.DOMAINS)}
+    films = {x: films_of(args, x, outcomes) for x, outcomes in played.items()}
+    paths = [args.out, args.each, *(path for own in films.values() for path in own.values())]
+    for path in filter(None, paths):
         require(not path.exists(), f"{path} exists, and is never overwritten")
         path.parent.mkdir(parents=True, exist_ok=True)
 
-    rows = []
-    for env_id, domain in conditions:
-        outcomes = play(script, agent, env_id, domain, count)
-        mean = float(np.mean([outcome.total for outcome in outcomes], dtype=float))
-        success = float(np.mean([outcome.success for outcome in outcomes]))
-        rows.append((step, env_id, domain, count, mean, success))
-        print(f"{env_id:32}  {domain:8}  return {mean:.3f}  success {success:.3f}")
-    if args.out:
-        with open(args.out, "x", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
-    for condition, path in videos.items():
-        script.record_video(agent, script.make_eval_env(flags, *condition), flags.seed, path)
+    report(args, step, played)
+    for condition, chosen in films.items():  # the same seeds give the same episodes again
+        outcomes = play(script, agent, condition, layouts, chosen) if chosen else []
+        for i, path in chosen.items():
+            moments = outcomes[i].moments
+            graphs = [film.graph_of(script, agent, x.view) for x in moments if args.graph]
+            film.save(moments, outcomes[i].total, graphs, path)
 
 
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # as in training, since rounding depends on it
-    for name in ("run", "video", "out", "script"):  # the working folder may change
+    for name in ("run", "video", "out", "each", "script"):  # the working folder may change
         if path := getattr(args, name):
             setattr(args, name, path.expanduser().absolute())
     try:

@@ -25,10 +25,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tqdm import tqdm
-
 import recipe
-from sweep import failures, pack, reuse
+from sweep import failures, pack, progress, reuse
 from sweep.grid import clash, parse_axis
 from sweep.launch import Job, default_workers, run_locally, run_on_slurm, slurm_logs
 from sweep.plan import Plan, make_plan, write_snapshots
@@ -177,7 +175,6 @@ def parse_args() -> argparse.Namespace:
 # ==== The study ===================================================================================
 def train(args: argparse.Namespace, jobs: list[Job]) -> None:
     todo = [job for job in jobs if not job.finished]
-    done = len(jobs) - len(todo)
     if not todo:
         return
 
@@ -186,8 +183,8 @@ def train(args: argparse.Namespace, jobs: list[Job]) -> None:
         ended = run_on_slurm(todo, args.partition, args.time, args.gpus, args.memory)
     else:
         ended = run_locally(todo, args.workers or default_workers("--no-cuda" not in args.flags))
-    with contextlib.closing(ended):
-        for job in tqdm(ended, total=len(jobs), initial=done, unit="run", smoothing=0):
+    with contextlib.closing(ended), progress.shown(todo):
+        for job in ended:
             if args.pack:
                 pack.add_finished(args.pack, [job])
 

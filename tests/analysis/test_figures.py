@@ -42,13 +42,13 @@ def figures(tmp_path_factory):
 
 
 def test_every_figure_is_sized_and_labelled_for_a_paper(figures):
-    shared = {"domain_iqm", "task_iqm"}
+    shared = {"task_iqm", "sequence"}
     own = {"figure3", "domains", "figure4", "tasks", "effects", "task_heldout", "task_metrics"}
     assert set(figures) == shared | own
     for name, figure in figures.items():
         assert figure.get_figwidth() in (3.25, 6.75), name
         axes = [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
-        assert all(ax.get_xlabel() and ax.get_ylabel() for ax in axes), name
+        assert all(ax.get_xlabel() and (ax.get_ylabel() or name == "effects") for ax in axes), name
         if len(axes) > 1:
             letters = [ax.texts[0].get_text() for ax in axes]
             assert letters == sorted(set(letters)) and letters[0][0] == "A", name
@@ -60,7 +60,7 @@ def test_an_arm_keeps_its_colour_and_each_legend_explains_the_band(figures):
         title, entries = legend_of(figures[name])
         assert entries and entries.items() <= colours.items(), name
         assert ("worst to best" if name == "figure3" else "95%") in title
-        lines = figures[name].axes[0].lines
+        lines = [line for line in figures[name].axes[0].lines if line.get_color() != "0.85"]
         assert {to_hex(line.get_color()).upper() for line in lines} == set(entries.values()), name
 
 
@@ -71,17 +71,22 @@ def test_a_band_is_student_s_interval_over_seeds(figures):
 
 
 def test_the_heat_map_has_a_row_for_each_trained_task(figures):
-    ax = figures["effects"].axes[1]
+    ax = figures["effects"].axes[0]
     assert np.array(ax.collections[0].get_array()).reshape(2, 2) == approx(
         np.array([[0.6, 0.05], [-0.45, 0.15]])
     )
-    assert (ax.get_title(), ax.get_ylabel()) == ("b (3 seeds)", "over a visit to")
+    assert (ax.get_title(), ax.get_ylabel()) == ("b", "over a visit to")
 
 
-def test_the_profile_the_iqm_and_the_user_s_own_curves(figures):
+def test_the_profile_the_iqm_and_the_user_s_own_curves(figures, tmp_path):
+    for (seed, final), name, env_id in product(enumerate(FINALS), "ab", "XY"):
+        domain_run(tmp_path, name, seed, [[0] * 6 + [final]] * 3, env_id=env_id)
+    figures = figures | drawn(tmp_path)
     levels, shares = figures["domain_iqm"].axes[1].lines[0].get_data()
     assert np.interp([0.1, 0.35, 0.7, 1], levels, shares) == approx([1, 2 / 3, 1 / 3, 0])
-    assert figures["domain_iqm"].axes[0].lines[0].get_ydata()[-1] == approx(0.4 / 0.35)
+    assert figures["domain_iqm"].axes[0].lines[0].get_ydata()[-1] == approx(
+        (0.2 + 0.3 + 0.3 + 0.7) / 4 / 0.35
+    )
     assert list(figures["task_metrics"].axes[0].lines[0].get_ydata()) == list(range(7))
     assert figures["task_heldout"].axes[0].lines[0].get_ydata() == approx([0.4] * 7)
 
@@ -129,7 +134,7 @@ def test_runs_that_lack_a_log_still_get_the_other_figures(tmp_path):
     assert set(drawn(tmp_path)) == set()
     domain_run(tmp_path, "other", eval_episodes=0)
     task_run(tmp_path, "third", episodes=[])
-    assert set(drawn(tmp_path)) == {"figure3", "tasks", "effects", "task_iqm"}
+    assert set(drawn(tmp_path)) == {"figure3", "sequence", "tasks", "effects"}
 
 
 def test_saved_figures_have_truetype_fonts_and_names_that_stay_text(tmp_path):

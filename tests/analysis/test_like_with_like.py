@@ -56,7 +56,7 @@ def test_an_arm_that_stopped_early_is_shown_with_its_steps_and_tasks(tmp_path):
     add_arm(tmp_path, "short", {task: curve[:5] for task, curve in three.items()}, task_steps=[60])
     add_arm(tmp_path, "alone", {"A": RISING["A"][:3]})
     result = report(tmp_path)
-    short, whole = result.text.split("\n\n")[2].splitlines()[2:4]
+    short, whole = result.text.split("\n\n")[2].splitlines()[2:4]  # the higher comes first
     assert "120 steps on A, B " in short and "180 steps on A, B, C" in whole
     assert set(result.scores.query("arm == 'short'")["env_id"]) == {"A", "B", "all"}
     assert not verdicts(result)
@@ -69,6 +69,7 @@ def test_two_encoders_on_one_task_keep_their_verdict_beside_a_sequence(tmp_path)
     assert verdicts(report(tmp_path)) == {("gnn", "cnn", "average_performance")}
 
 
+@pytest.mark.filterwarnings("ignore:Runs of seed")
 def test_references_stay_apart_whatever_is_pooled(tmp_path):
     add_arm(tmp_path, "mine", task_steps=[90])
     for task in "AB":
@@ -87,13 +88,17 @@ def test_a_cut_log_stays_out_of_the_papers_tests(tmp_path, counted, kept):
     domain_run(tmp_path, "cnn")
     folder = domain_run(tmp_path, "gnn")
     header, *rows = (folder / "episodes.csv").read_text().splitlines(keepends=True)
-    if counted:
-        edit_config(folder, episodes=len(rows))
+    if not counted:  # as in earlier releases
+        edit_config(folder, episodes=None)
     whole = report(tmp_path)
     (folder / "episodes.csv").write_text("".join([header, *rows[kept]]))
     cut = report(tmp_path)
     assert len(whole.paper_tests) and cut.paper_tests.empty and cut.scores.equals(whole.scores)
     assert "Rows are missing from episodes.csv" in cut.text
+
+
+def test_a_released_log_whose_last_episodes_are_long_is_whole():
+    assert "deltas" in analyze.load(FORMAT_1)[0].logs
 
 
 def test_one_folder_of_a_zip_is_a_path(tmp_path):

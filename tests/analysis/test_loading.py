@@ -129,7 +129,8 @@ def test_a_run_that_is_left_out_is_named_on_the_terminal_and_in_the_report(tmp_p
 def test_without_a_checkpoint_a_log_that_ends_early_is_named(tmp_path):
     for seed, last in (1, 6000), (2, 2000), (3, 0):
         episodes = [(step, 0, 0.5) for step in range(500, last + 1, 500)]
-        domain_run(tmp_path, seed=seed, episodes=episodes, phase_steps=1000)
+        folder = domain_run(tmp_path, seed=seed, episodes=episodes, phase_steps=1000)
+        edit_config(folder, episodes=None)
     assert "not in the paper's figures and tests: cnn, seed 2." in report(tmp_path).text
 
 

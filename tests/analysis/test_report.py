@@ -78,7 +78,8 @@ REFUSED = {
     "--primary nope": "--primary nope is not scored.*'late_return'",
     "--label nope=A": "--label nope=A is not ARM=TEXT.*'gnn'",
     "--label gnn": "--label gnn is not ARM=TEXT",
-    "--label gnn=cnn": "two arms of one experiment the name cnn",
+    "--label gnn=cnn": "two arms of one experiment get the name cnn",
+    "--arm nope": "--arm nope is no arm.*'gnn'",
     "--pool nope": "--pool nope is none of",
     "--until 7": "no finished run",
     "--margin 0": "--margin must be",
@@ -162,7 +163,9 @@ def test_unlike_runs_get_no_verdict_and_a_line_that_says_why(tmp_path):
         task_run(tmp_path, "one", seed, {"A": [seed / 10] * 7})
     result = report(tmp_path)
     assert result.comparisons["verdict"].isna().all()
-    assert "ran for 60 and 180 steps" in result.text and "different tasks" in result.text
+    assert "ran for 60 and 180 steps" in result.text and set(result.comparisons["arm_a"]) == {
+        "short"
+    }
     assert report(tmp_path, "--until", 60).comparisons["verdict"].notna().any()
 
 

@@ -312,3 +312,12 @@ def test_the_bootstrap_of_a_task_switch_redraws_whole_runs():
     exact = np.percentile(stats.trim_mean(every_draw, 0.25, axis=1), [2.5, 97.5])
     assert exact == approx([0.263, 0.808], abs=5e-4)
     assert table.loc[0, ["low", "high"]].tolist() == approx(exact, abs=0.002)
+
+
+@pytest.mark.parametrize(("seeds", "verdict"), [((20, 20), "equivalent"), ((20, 19), "undecided")])
+def test_a_tie_takes_20_seeds_in_the_smaller_arm(tmp_path, seeds, verdict):
+    for name, count in zip("ab", seeds, strict=True):
+        for seed in range(count):
+            domain_run(tmp_path, name, seed, [[0, 0.5 + seed / 1e4]] * 3, episodes=[])
+    rows = analyze.comparisons(tmp_path, primary="late_return")
+    assert rows["verdict"].dropna().tolist() == [verdict]

@@ -2,11 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
+import evaluate as tool
 from harness import FORMAT_1, ROOT, assert_refused, contents, edited, resume, run, table, train
+from playback import episodes, film
 
 EMPTY = ["--env-id", "MiniGrid-Empty-5x5-v0", "--eval-episodes", 8, "--learning-rate", 0.003]
 
@@ -63,13 +67,58 @@ def test_another_look_and_another_room(evaluate, folder, tmp_path):
 
     rows = evaluate(folder, "--env-ids", "MiniGrid-GoToDoor-5x5-v0", "--video", tmp_path / "gifs")
     assert set(rows["env_id"]) == {"MiniGrid-GoToDoor-5x5-v0"}
-    assert [Image.open(path).size for path in tmp_path.glob("gifs/*.gif")] == [(320, 160)] * 3
+    assert [Image.open(path).size for path in tmp_path.glob("gifs/*.gif")] == [(768, 256)] * 3
 
 
 def test_a_greedy_agent_does_the_same_in_each_episode_of_one_layout(evaluate, folder):
     one, many = (evaluate(folder, "--greedy", "--episodes", n).iloc[0] for n in (1, 16))
     assert many["return"] == pytest.approx(one["return"]) and many["success"] in (0, 1)
     assert 0 < evaluate(folder, "--episodes", 16)["success"][0] < 1
+
+
+def test_greedy_takes_the_likeliest_action():
+    logits, values = tool.only_the_likeliest(None, None, (torch.tensor([[0.1, 0.3, -2]]), 7))
+    assert logits.softmax(1).tolist() == [[0, 1, 0]] and values == 7
+
+
+def test_each_episode_gets_a_row_and_the_worst_a_film(evaluate, folder, tmp_path):
+    room = ["--env-ids", "MiniGrid-GoToObject-6x6-N2-v0", "--each", tmp_path / "each.csv"]
+    means = evaluate(folder, *room, "--video", tmp_path / "gifs", "--worst", 2)
+    each = table(tmp_path, "each")
+    by_look = each.groupby("domain", sort=False)[["return", "success"]].mean()
+    assert by_look.to_numpy() == pytest.approx(means[["return", "success"]].to_numpy())
+
+    worst = each.query("domain == 'original'").sort_values("return", kind="stable")[:2]
+    films = {int(x.stem.split("_")[-1]): x for x in tmp_path.glob("gifs/*_original_*.gif")}
+    frames = {episode: Image.open(path).n_frames - 1 for episode, path in films.items()}
+    assert frames == dict(zip(worst["episode"], worst["length"], strict=True))
+
+    (tmp_path / "each.csv").unlink()
+    evaluate(folder, *room, "--seeds", each["seed"][0], 5)
+    again = table(tmp_path, "each")
+    assert again.iloc[0].equals(each.iloc[0]) and again["seed"][1] == 5
+
+
+@torch.no_grad()
+def test_a_film_has_the_agents_own_policy_value_and_graph(make, tmp_path):
+    variant = make("objects", "ppo_gnn_task")
+    agent = variant.Agent(variant.Args(shortcuts=True))
+    condition = ("MiniGrid-GoToObject-6x6-N2-v0", "original")
+    _, outcome = episodes.play(variant, agent, condition, [3, 4], filmed=[1])
+    *moments, last = outcome.moments
+    logits, values = agent(np.array([moment.view for moment in moments]))
+    assert np.array([x.policy for x in moments]) == pytest.approx(logits.softmax(1), abs=1e-5)
+    assert [x.value for x in moments] == pytest.approx(values.tolist(), abs=1e-5)
+    assert last.policy is None and len(moments) == outcome.length
+
+    graph = film.graph_of(variant, agent, last.view)
+    assert graph.cells[0] == [(3, 6)] and sum(map(len, graph.cells)) == 49
+    assert all(len({tuple(last.view[cell]) for cell in cells}) == 1 for cells in graph.cells)
+    assert len(graph.edges) == 8 and graph.edges[0][0] > graph.edges[-1][0] > 0
+    film.save([last], 0, [graph], tmp_path / "graph.gif")
+    assert (
+        (np.array(Image.open(tmp_path / "graph.gif").convert("RGB")) == (0, 255, 255)).all(2).any()
+    )
 
 
 def test_the_code_that_wrote_the_checkpoint_is_the_code_that_runs(evaluate, folder, tmp_path):
@@ -89,10 +138,10 @@ def test_a_policy_that_depends_on_a_plain_attribute_is_not_played_in_silence(tmp
         ("    run = Run(", "    agent.task = 1\n    run = Run("),
     ]
     train(edited("ppo_gnn_domain", tmp_path / "mine.py", *edits), tmp_path / "run", *EMPTY)
-    tool = [ROOT / "tools" / "evaluate.py", tmp_path / "run", "--out", tmp_path / "out.csv"]
-    assert_refused(run(*tool, "--episodes", 3), "cannot repeat evals.csv", "scores 0.000")
+    line = [ROOT / "tools" / "evaluate.py", tmp_path / "run", "--out", tmp_path / "out.csv"]
+    assert_refused(run(*line, "--episodes", 3), "cannot repeat evals.csv", "scores 0.000")
     assert not (tmp_path / "out.csv").exists()
-    assert run(*tool, "--no-check").code == 0
+    assert run(*line, "--no-check").code == 0
 
 
 def test_an_input_that_the_agent_cannot_take_gets_one_line(tmp_path):
@@ -120,6 +169,10 @@ def test_an_agent_with_a_memory(evaluate, make, tmp_path):
         ("--relabel wall:tree", "--relabel"),
         ("--episodes 0", "--episodes"),
         ("--out evals.csv", "never overwritten"),
+        ("--each evals.csv", "never overwritten"),
+        ("--worst 2", "need --video"),
+        ("--video gifs --film 8", "--film needs 0 to 7"),
+        ("--video gifs --graph", "objects recipe"),
     ],
 )
 def test_bad_input(folder, flags, cause):

@@ -16,7 +16,7 @@ import tyro
 import ppo_cnn_domain
 from harness import ROOT, tiny
 from studies import STAND_IN, example, finished, launcher, starts
-from sweep import pack
+from sweep import pack, progress
 from sweep.launch import Job
 
 MY_ENVS = """
@@ -103,6 +103,24 @@ def test_the_manuals_own_environment_reaches_the_report(command):
     sizes_only = tiny(ppo_cnn_domain)[2:]
     assert command(f"{line} {shlex.join(sizes_only)}", root=ROOT) == 0
     assert "MyRoom-v0" in Path("runs/mine/report/scores.csv").read_text()
+
+
+# ==== Progress ====================================================================================
+def test_progress_counts_the_steps_of_runs_that_are_under_way(tmp_path):
+    jobs = [Job(Path("mine.py"), [], tmp_path / name) for name in ("done", "half", "waiting")]
+    for job in jobs[:2]:
+        job.run_dir.mkdir()
+        (job.run_dir / "config.json").write_text('{"args": {"total_timesteps": 1000}}')
+    (tmp_path / "done" / "finished").touch()
+    (tmp_path / "half" / "episodes.csv").write_text("step,phase\n" + "8,0\n" * 500 + "480,0\n49")
+    assert progress.steps_of(jobs) == (1480, 3000)
+    jobs[2].flags = ["--total-timesteps", "5000"]
+    assert progress.steps_of(jobs) == (1480, 7000)
+
+
+def test_the_bar_shows_steps_and_the_time_left(command, capsys):
+    command("--script mine.py --seeds 1-2")
+    assert re.search(r"1.02k/1.02k \[00:\d\d<00:00, .*step/s, 2 of 2 runs", capsys.readouterr().err)
 
 
 # ==== Zips ========================================================================================

@@ -1,9 +1,6 @@
 """A zip of slim run folders that grows with a study, so that a lost machine costs little."""
 
 import json
-import os
-import shutil
-import tempfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -44,21 +41,6 @@ def configs(pack: Path) -> dict[str, dict[str, Any]]:
     return found
 
 
-def merge(new: Path, pack: Path) -> None:
-    """Whenever the process dies, `pack` holds all that it held before."""
-    names = held(pack)
-    merged = new.with_name("merged.zip")
-    if pack.exists():
-        shutil.copy(pack, merged)
-    with zipfile.ZipFile(new) as source, zipfile.ZipFile(merged, "a") as target:
-        for member in source.infolist():
-            if member.filename.partition("/")[0] not in names:
-                target.writestr(member, source.read(member))
-    with open(merged, "ab") as file:
-        os.fsync(file)
-    merged.replace(pack)
-
-
 def add_finished(pack: Path, jobs: list[Job]) -> None:
     """A run that cannot be added stays in its folder, and stops no other."""
     import analyze
@@ -72,10 +54,10 @@ def add_finished(pack: Path, jobs: list[Job]) -> None:
         return
 
     pack = pack.resolve()
+    pack.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(pack.with_name(f".{pack.name}.lock"))  # sweeps may share the zip
     try:
-        with lock, tempfile.TemporaryDirectory(prefix=".packing-", dir=pack.parent) as scratch:
-            analyze.pack(runs, Path(scratch, "new.zip"))
-            merge(Path(scratch, "new.zip"), pack)
+        with lock:
+            analyze.pack([x for x in runs if Path(x.path).name not in held(pack)], pack, add=True)
     except OSError as error:
         print(f"warning: could not add to {pack}: {error}", flush=True)

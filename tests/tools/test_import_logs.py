@@ -1,0 +1,107 @@
+"""Other libraries' logs become arms, as training returns."""
+
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from minigrid.wrappers import ImgObsWrapper
+from torch.utils.tensorboard import SummaryWriter
+
+import import_logs
+from harness import table
+from madeup import domain_run, drawn, report, task_run
+
+MONITOR = '#{"t_start": 1.5, "env_id": null}\nr,l,t\n0.25,10,0.1\n0.75,20,0.2\n1.0,28,0.3\n'
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        flags = "--name other --env-id Env --phase-steps 30".split()
+        monkeypatch.setattr(sys, "argv", ["import_logs.py", *flags, *map(str, words)])
+        import_logs.main()
+        return table(tmp_path / "runs" / "Env__other__1", "evals")
+
+    return call
+
+
+def test_what_stable_baselines3_itself_writes(command):
+    sb3 = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.env_util import make_vec_env
+
+    def make_env():
+        return ImgObsWrapper(gym.make("MiniGrid-GoToObject-6x6-N2-v0"))
+
+    seen = []
+
+    def watch(names, _):
+        steps = names["self"].num_timesteps
+        seen.extend((steps, x["episode"]["r"]) for x in names["infos"] if "episode" in x)
+        return True
+
+    envs = make_vec_env(make_env, 3, seed=0, monitor_dir="monitors")
+    model = sb3.PPO("MlpPolicy", envs, n_steps=100, batch_size=100, n_epochs=1, tensorboard_log=".")
+    model.learn(900, watch)
+    rows = command("monitors", "--phase-steps", 300)
+    for end, count, mean in rows[["step", "episodes", "return"]].values:
+        returns = [value for step, value in seen if end - 300 < step <= end]
+        assert (count, mean) == (len(returns), pytest.approx(np.mean(returns), abs=1e-5))
+    assert rows["step"].tolist() == [300, 600, 900] and rows["return"].any()
+
+    with pytest.raises(SystemExit, match="--tag from .*rollout/ep_rew_mean"):
+        command("PPO_1", "--seeds", 2)
+
+
+def test_every_event_counts(command):
+    with SummaryWriter("events") as writer:
+        for i in range(12_000):  # two episodes end on each step, as with several copies
+            writer.add_scalar("charts/episodic_return", i % 2, i // 2 + 1)
+    rows = command("events", "--phase-steps", 3000)
+    assert rows[["step", "episodes", "return"]].values.tolist() == [
+        [3000, 6000, 0.5],
+        [6000, 6000, 0.5],
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [MONITOR, "\ufeff" + MONITOR.replace("\n", "\r\n"), MONITOR.translate({44: ";", 46: ","})],
+)
+def test_a_monitor_file_as_people_save_it(command, tmp_path, text):
+    (tmp_path / "monitor.csv").write_bytes(text.encode())
+    assert command("monitor.csv")[["step", "return"]].values.tolist() == [[30, 0.5], [60, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(MONITOR + "0.5,1", "episode 4 is torn"), ("a,b\n1,2\n", "no monitor"), ("r,l,t\n", "fewer")],
+)
+def test_a_bad_log_is_named_and_nothing_is_written(command, tmp_path, text, cause):
+    (tmp_path / "good.csv").write_text(MONITOR)
+    (tmp_path / "bad.csv").write_text(text)
+    with pytest.raises(SystemExit, match=f"bad.csv.*{cause}"):
+        command("good.csv", "bad.csv")
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("experiment", ["domain", "task"])
+def test_they_are_drawn_beside_ours_and_get_no_verdict(command, tmp_path, experiment):
+    (tmp_path / "monitor.csv").write_text(MONITOR)
+    command("monitor.csv", "monitor.csv", "--experiment", experiment)
+    for seed in 1, 2:
+        if experiment == "domain":
+            domain_run(tmp_path / "runs", "ours", seed, [[0, 0.1, seed / 10]] * 3)
+        else:
+            task_run(tmp_path / "runs", "ours", seed, {"Env": [0, 0.1, seed / 10]})
+
+    result = report(tmp_path / "runs", "--label", "other=SB3")
+    assert result.comparisons["verdict"].isna().all() and "**0." not in result.text
+    assert "SB3 (training returns) and ours get no verdict: one has training" in result.text
+    figure = drawn(tmp_path / "runs")[f"{experiment}s"]
+    assert "other (training returns)" in figure.legends[0].get_texts()[0].get_text()
+    assert figure.axes[0].lines[0].get_ydata().tolist() == [0.5, 1]
+    with pytest.raises(SystemExit, match="never overwritten"):
+        command("monitor.csv")

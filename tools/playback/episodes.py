@@ -1,0 +1,68 @@
+"""Play a saved agent with its own script, and note what happens in each episode."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from playback.film import Moment
+
+
+class Outcome(gym.Wrapper):
+    """Keeps an episode's seed, return, length and success, whichever release's script plays it."""
+
+    def __init__(self, env: gym.Env, layout: int | None, is_filmed: bool) -> None:
+        super().__init__(env)
+        self.layout = layout
+        self.is_filmed = is_filmed
+        self.moments: list[Moment] = []
+
+    def film(self, view: np.ndarray) -> None:
+        if self.is_filmed:
+            world = self.get_wrapper_attr("get_frame")()
+            self.moments.append(Moment(world, view.copy(), None, 0.0, -1))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        self.layout = seed if self.layout is None else self.layout
+        view, info = super().reset(seed=self.layout, options=options)
+        self.film(view)
+        return view, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self.is_filmed:
+            self.moments[-1] = self.moments[-1]._replace(action=int(action))
+        view, reward, terminated, truncated, info = super().step(action)
+        self.film(view)
+        if terminated or truncated:
+            self.total = float(info["episode"]["r"])
+            self.length = int(info["episode"]["l"])
+            self.success = bool(info.get("is_success", terminated and float(reward) > 0))
+        return view, reward, terminated, truncated, info
+
+
+def play(
+    script: Any,
+    agent: Any,
+    condition: tuple[str, str],
+    layouts: Sequence[int | None],
+    filmed: Collection[int] = (),
+) -> list[Outcome]:
+    """An episode for each seed in `layouts`. None stands for the run's own evaluation seed."""
+    flags = replace(agent.args, eval_episodes=len(layouts))
+    if hasattr(script, "make_eval_envs"):
+        envs = script.make_eval_envs(flags, *condition)
+    else:
+        envs = [script.make_eval_env(flags, *condition) for _ in layouts]
+    outcomes = [Outcome(env, layouts[i], i in filmed) for i, env in enumerate(envs)]
+
+    def note(_agent: Any, _views: Any, outputs: Any) -> None:
+        for i in [i for i in filmed if not hasattr(outcomes[i], "total")]:
+            policy = outputs[0][i].softmax(0).cpu().numpy()
+            moments = outcomes[i].moments
+            moments[-1] = moments[-1]._replace(policy=policy, value=float(outputs[1][i]))
+
+    with agent.register_forward_hook(note, prepend=True):  # before --greedy changes the logits
+        script.play(agent, outcomes, flags.seed)
+    return outcomes

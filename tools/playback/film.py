@@ -1,0 +1,109 @@
+"""Draw an episode: the world, what the agent is shown, and what it makes of that."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from minigrid.core.actions import Actions
+from minigrid.core.constants import COLOR_TO_IDX, IDX_TO_COLOR, OBJECT_TO_IDX
+from minigrid.core.grid import Grid
+from PIL import Image, ImageDraw
+
+SIDE = 256  # pixels, of each of the three panels
+STRONGEST = 8  # edges that are drawn
+
+
+class Moment(NamedTuple):
+    world: np.ndarray
+    view: np.ndarray
+    policy: np.ndarray | None  # None after the last step
+    value: float
+    action: int
+
+
+class Graph(NamedTuple):
+    cells: list[list[tuple[int, int]]]  # each node's (x, y) in the view, nearest first
+    edges: list[tuple[float, int, int]]  # weight, sender and receiver, strongest first
+
+
+def has_graph(script: Any, agent: Any) -> bool:
+    """Whether its encoder is that of the objects recipe."""
+    return hasattr(script, "memberships") and hasattr(agent.encoder, "graph_layer")
+
+
+def graph_of(script: Any, agent: Any, view: np.ndarray) -> Graph:
+    found = []
+    memberships = script.memberships
+
+    def noted(*arguments: Any) -> torch.Tensor:
+        found.append(memberships(*arguments))
+        return found[-1]
+
+    layer = agent.encoder.graph_layer
+    with (
+        patch.object(script, "memberships", noted),
+        layer.register_forward_pre_hook(lambda _, inputs: found.append(inputs[1])),
+    ):
+        agent(view[None])
+    members = found[0][0].cpu().numpy()
+    weights = found[1].reshape(len(members), -1).float().cpu().numpy()
+
+    order = agent.encoder.order.cpu().numpy()
+    cells = [[divmod(int(i), len(view)) for i in order[row > 0]] for row in members if row.any()]
+    pairs = [(a, b) for a in range(len(cells)) for b in range(len(cells)) if a != b]
+    edges = [(float(weights[b, a]), a, b) for a, b in pairs if weights[b, a] > 0]
+    return Graph(cells, sorted(edges, reverse=True)[:STRONGEST])
+
+
+def view_panel(view: np.ndarray) -> Image.Image:
+    cells = view[..., :3].copy()  # MiniGrid draws only its own types and colours
+    cells[cells[..., 0] > OBJECT_TO_IDX["lava"], 0] = OBJECT_TO_IDX["floor"]
+    cells[~np.isin(cells[..., 1], list(IDX_TO_COLOR)), 1] = COLOR_TO_IDX["grey"]
+    grid, seen = Grid.decode(cells)
+    drawn = grid.render(32, (len(view) // 2, len(view) - 1), agent_dir=3, highlight_mask=seen)
+    return Image.fromarray(drawn).resize((SIDE, SIDE))
+
+
+def draw_graph(panel: Image.Image, graph: Graph, side: int) -> None:
+    """A node is a ring on its nearest cell. An edge is as thick as it is strong."""
+    pen = ImageDraw.Draw(panel)
+    centres = [tuple((np.array(cells[0]) + 0.5) * SIDE / side) for cells in graph.cells]
+    for weight, sender, receiver in reversed(graph.edges):
+        pen.line([centres[sender], centres[receiver]], "cyan", 1 + round(5 * weight))
+    for x, y in centres:
+        pen.ellipse([x - 5, y - 5, x + 5, y + 5], "black", "white", 2)
+
+
+def policy_panel(moment: Moment, caption: str) -> Image.Image:
+    panel = Image.new("RGB", (SIDE, SIDE), "white")
+    pen = ImageDraw.Draw(panel)
+    pen.text((8, 8), caption, "black")
+    if moment.policy is None:
+        return panel
+
+    pen.text((8, 24), f"value {moment.value:.2f}", "black")
+    is_minigrids = len(moment.policy) <= len(Actions)
+    height = min(28, (SIDE - 56) / len(moment.policy))
+    for action, chance in enumerate(moment.policy):
+        top = 52 + action * height
+        colour = "#D55E00" if action == moment.action else "#0072B2"  # the one that was taken
+        pen.text((8, top + 2), Actions(action).name if is_minigrids else str(action), "black")
+        pen.rectangle([60, top, 60 + 155 * chance, top + 0.6 * height], colour)
+        pen.text((66 + 155 * chance, top + 2), f"{chance:.2f}", "black")
+    return panel
+
+
+def save(moments: list[Moment], total: float, graphs: list[Graph], path: Path) -> None:
+    frames = []
+    for step, moment in enumerate(moments):
+        shown = view_panel(moment.view)
+        if graphs:
+            draw_graph(shown, graphs[step], len(moment.view))
+        world = Image.fromarray(moment.world)
+        world = world.resize((SIDE * world.width // world.height, SIDE))
+        caption = f"step {step} of {len(moments) - 1}, return {total:.2f}"
+        frames.append(Image.fromarray(np.hstack([world, shown, policy_panel(moment, caption)])))
+    with open(path, "xb") as file:
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=250, loop=0)
