@@ -3,8 +3,6 @@
 python dev/publish.py
 """
 
-import contextlib
-import io
 import re
 import shutil
 import sys
@@ -24,29 +22,13 @@ import headline  # noqa: E402
 import tables  # noqa: E402
 from sweep.suites import CLAIMS, MARGIN, SUITES, Claim, design_of, primary_metrics  # noqa: E402
 
-TABLES = ("scores.csv", "comparisons.csv", "paper_tests.csv", "episode_counts.csv")
-FIGURES = {
+FIGURES = {  # each suite that gets CSV files, with its figures
     "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
-    "retraining": ("domains.png",),
-    "sb3": ("figure3.png",),
-    "graphs": ("domains.png",),
-    "continual": ("tasks.png",),
-    "cells": (),
-    "zoo": (),
-    "encoders": ("domains.png",),
-    "sequence": ("tasks.png",),
-}
+    "sequence": ("sequence.png",),
+} | dict.fromkeys("retraining sb3 graphs continual cells zoo encoders".split(), ())
 # In the page, a table follows "<!-- claims of paper, retraining -->".
 CLAIMS_TABLE = re.compile(r"(?m)^(<!-- claims of (.*) -->\n\n)(?:\|.*\n)*")
-PAGES = {
-    "zoo": "standard-tasks.md",
-    "encoders": "standard-tasks.md",
-    "cells": "results.md",
-    "invariance": "results.md",
-    "precision": "performance.md",
-    "tuning": "sequence.md",
-    "sequence": "sequence.md",
-}
+TABLE = re.compile(r"(?m)^(<!-- table of (.*) -->\n\n)(?:\|.*\n)*")  # likewise, in any page
 
 
 @dataclass
@@ -57,13 +39,11 @@ class Args:
 
 def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
     """Refuses a zip from which the claims would silently miss runs."""
-    runs, left_out = analyze.read_runs([pack])
-    analyze.name_arms(runs, ())
-    analyze.link_references(runs)
-    if left_out:
-        path, reason = left_out[0]
-        raise ValueError(f"{path}: {reason}")
 
+    def refuse(message: str) -> None:
+        raise ValueError(message)
+
+    runs, _, _ = analyze.open_runs(analyze.Args([pack]), refuse)
     known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
     known |= {name for x in SUITES[suite] for name in re.findall(r"--exp-name (\S+)", x.flags)}
     if strangers := [run.arm for run in runs if run.arm not in known and not run.is_reference]:
@@ -85,17 +65,25 @@ def write_report(suite: str, pack: Path, out: Path) -> None:
     runs = load_suite(suite, pack)
     arms = sorted({run.arm for run in runs})
     metrics = set(analyze.score_runs(runs)["metric"])
-    args = analyze.Args(
-        paths=[pack],
-        out=out,
-        baseline=tuple(arm for arm in design_of(suite).baselines if arm in arms),
-        primary=tuple(metric for metric in primary_metrics(suite) if metric in metrics),
-        margin=MARGIN,
-        label=tuple(f"{arm}={claims.name_of(arm)}" for arm in arms),
-    )
-    with contextlib.redirect_stdout(io.StringIO()):
-        analyze.analyze(args)
-    (out / "episode_counts.csv").write_bytes(analyze.csv_file(episode_counts(runs)))
+    analyze.label_arms(runs, [f"{arm}={claims.name_of(arm)}" for arm in arms])
+    pairs = analyze.arm_pairs(runs, [arm for arm in design_of(suite).baselines if arm in arms])
+    primary = tuple(metric for metric in primary_metrics(suite) if metric in metrics)
+    found = {
+        "scores": analyze.score_runs(runs),
+        "comparisons": analyze.compare(runs, pairs, primary, MARGIN)[analyze.COMPARISON_COLUMNS],
+    }
+    if any(claim.suite == suite for claim in CLAIMS):
+        found["paper_tests"] = analyze.paper_tests(runs, pairs)
+        found["episode_counts"] = episode_counts(runs)
+
+    files = {f"{name}.csv": analyze.csv_file(table) for name, table in found.items() if len(table)}
+    if FIGURES[suite]:
+        shown = [run for run in runs if not run.is_reference]
+        drawn = analyze.draw(shown, analyze.Args([pack], primary=primary, width="page"))
+        files |= {name: content for name, content in drawn.items() if name in FIGURES[suite]}
+    out.mkdir()
+    for name, content in files.items():
+        (out / name).write_bytes(content)
 
 
 def judge_suite(suite: str, report: Path) -> dict[Claim, claims.Row]:
@@ -103,6 +91,7 @@ def judge_suite(suite: str, report: Path) -> dict[Claim, claims.Row]:
     comparisons = DataFrame()
     if report.exists():
         scores = pd.read_csv(report / "scores.csv")
+    if (report / "comparisons.csv").exists():
         comparisons = pd.read_csv(report / "comparisons.csv")
     return {x: claims.judge(x, scores, comparisons) for x in CLAIMS if x.suite == suite}
 
@@ -115,13 +104,11 @@ def with_tables(page: str, judged: dict[Claim, claims.Row]) -> str:
     return CLAIMS_TABLE.sub(table, page)
 
 
-def write_table(suite: str, results: Path, report: Path) -> None:
-    """In its page, it follows "<!-- table of SUITE -->"."""
-    table = analyze.markdown_table(tables.MAKERS[suite](results / suite, report))
-    page = results.with_name(PAGES[suite])
-    place = rf"(?m)^(<!-- table of {suite} -->\n\n)(?:\|.*\n)*"
-    text = re.sub(place, lambda match: f"{match[1]}{table}\n", page.read_text(encoding="utf-8"))
-    page.write_text(text, encoding="utf-8")
+def write_tables(page: Path, results: Path) -> None:
+    def table(match: re.Match[str]) -> str:
+        return f"{match[1]}{analyze.markdown_table(tables.MAKERS[match[2]](results))}\n"
+
+    page.write_text(TABLE.sub(table, page.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 def publish(results: Path, scratch: Path) -> None:
@@ -134,17 +121,14 @@ def publish(results: Path, scratch: Path) -> None:
             write_report(suite, results / suite / "runs.zip", scratch / suite)
         judged |= judge_suite(suite, scratch / suite)
 
-    for suite, figures in FIGURES.items():
-        for name in figures + (TABLES[:2] if suite in PAGES else TABLES):
-            if (scratch / suite / name).exists():
-                shutil.copy(scratch / suite / name, results / suite)
+    for file in scratch.glob("*/*"):
+        shutil.copy(file, results / file.parent.name)
     rows = DataFrame([judged[claim] for claim in CLAIMS], columns=claims.COLUMNS)
     (results / "claims.csv").write_bytes(analyze.csv_file(rows))
     page.write_text(with_tables(text, judged), encoding="utf-8")
-    for suite in PAGES:
-        if (results / suite / "runs.zip").exists():
-            write_table(suite, results, scratch / suite)
-    if all((scratch / suite).exists() for suite in ("paper", "sequence")):
+    for other in results.parent.glob("*.md"):
+        write_tables(other, results)
+    if all((scratch / suite).exists() for suite in ("zoo", "sequence", "retraining")):
         headline.draw(results)
     print(f"{(rows['verdict'] != 'not run').sum()} of {len(rows)} rows have a verdict in {page}")
 

@@ -24,6 +24,7 @@ CONTESTANTS = {
     "the paper's GNN": ("ppo_gnn_domain", ""),
     "objects": ("ppo_gnn_domain", "objects"),
     "objects+text": ("ppo_gnn_domain", "objects+text"),
+    "projections+text": ("ppo_gnn_domain", "projections+text"),
     "small_cnn": ("ppo_cnn_domain", "small_cnn"),
 }
 

@@ -1,5 +1,6 @@
-"""The manual's tables for the suites that judge no claim."""
+"""The manual's tables that judge no claim. Each is made from docs/results."""
 
+import math
 from pathlib import Path
 
 import pandas as pd
@@ -7,79 +8,77 @@ from pandas import DataFrame, Series
 
 import analyze
 from claims import name_of
-from sweep.suites import ENVS, METHODS, ROOMS, ZOO_STEPS, primary_metrics
+from sweep.suites import ENVS, METHODS, PARTS, PARTS_STEPS, RACE, ZOO
 
-ARMS = ["objects", "no-edges", "small-cnn", "paper-gnn"]
-MEASURES = {
-    "area": "mean return while learning",
-    "final_return": "final return",
-    "heldout_return": "return in the larger room",
-    "switch_gap": "lost under the switched look",
-    "unseen_gap": "lost under unseen looks",
-}
+RACERS = ("solver", "sb3")
 
 
 def median_and_range(values: Series) -> str:
+    if len(values) == 1:
+        return f"{values.iloc[0]:.3f}"
     return f"{values.median():.3f} ({values.min():.2f}-{values.max():.2f})"
 
 
-def mean_and_sd(values: Series) -> str:
-    return f"{values.mean():z.2f} ± {values.std():.2f}"
+def steps_to_target(run: analyze.Run) -> float:
+    """Those of its first evaluation that reaches the target, or infinity."""
+    task = ZOO[run.name]
+    evals = run.logs["evals"]
+    return min([math.inf, *evals["step"][evals[task.measure] >= task.target]])
 
 
-def zoo(published: Path, _report: Path) -> DataFrame:
-    evals = analyze.evaluations(published / "runs.zip")
-    reference = pd.read_csv(published / "reference.csv", index_col="env_id")
-    minutes = pd.read_csv(published / "minutes.csv").groupby("env_id")["minutes"].median()
+def zoo(results: Path) -> DataFrame:
+    """A run's minutes are shared out evenly over its steps."""
+    arms = analyze.grouped(analyze.load(results / "zoo" / "runs.zip"), lambda run: run.name)
     rows = []
-    for env_id, steps in ZOO_STEPS.items():
-        last = evals[(evals["env_id"] == env_id) & (evals["step"] == steps)]
-        row = {"Task": analyze.short(env_id), "Steps": f"{steps:,}"}
-        row["Minutes"] = f"{minutes[env_id]:.1f}"
-        row["Return"] = median_and_range(last["return"])
-        row["Success"] = f"{last['success'].median():.0%}"
-        if env_id in reference.index:
-            row["The zoo's return"] = f"{reference['return'][env_id]:.3f}"
-            row["Its steps"] = f"{reference['steps'][env_id]:,}"
+    for label, task in ZOO.items():
+        runs = arms[label]
+        last = Series([run.logs["evals"][task.measure].iloc[-1] for run in runs])
+        steps = Series(map(steps_to_target, runs))
+        minutes = steps / task.steps * Series([run.minutes for run in runs])
+        row = {"Task": label, "Target": f"{task.target:g}", "Budget": f"{task.steps // 1000}k"}
+        row["Last"] = median_and_range(last) + ("" if last.median() >= task.target else " ✗")
+        row["Seeds"] = f"{(steps < math.inf).sum()}/{len(runs)}"
+        if steps.median() < math.inf:
+            row |= {"Steps": f"{steps.median() / 1000:g}k", "Minutes": f"{minutes.median():.1f}"}
         rows.append(row)
-    return DataFrame(rows).fillna("")
+    return DataFrame(rows).fillna("-")
 
 
-def encoders(_published: Path, report: Path) -> DataFrame:
-    """An arrow marks an arm that differs from `objects`."""
-    scores = pd.read_csv(report / "scores.csv").groupby(["env_id", "metric", "arm"])["value"]
-    differing = pd.read_csv(report / "comparisons.csv").query("verdict == 'differs'")
-    gaps = differing.set_index(["env_id", "metric", "arm_a"])["difference"].to_dict()
+def parts(results: Path) -> DataFrame:
+    """The whole agent's runs are the same seeds of the zoo, at the same step."""
+    evals = analyze.load(results / "parts" / "runs.zip")
+    without = analyze.gather(evals, "evals").assign(arm=lambda x: x["arm"].str.split().str[0])
+    whole = analyze.evaluations(results / "zoo" / "runs.zip").assign(arm="solver")
+    table = pd.concat([whole[whole["seed"].isin(without["seed"])], without])
     rows = []
-    for trained, larger in ROOMS.values():
-        for metric, words in MEASURES.items():
-            where = f"{larger} after {trained}" if metric == "heldout_return" else trained
-            row = {"Task": analyze.short(trained), "Measure": words}
-            for arm in ARMS:
-                row[arm] = mean_and_sd(scores.get_group((where, metric, arm)))
-                if gap := gaps.get((where, metric, arm)):
-                    row[arm] += " ↑" if gap > 0 else " ↓"
-            rows.append(row)
+    for arm in ["solver", *(f"no-{part}" for part in PARTS)]:
+        row = {"Without": arm.replace("solver", "nothing").removeprefix("no-")}
+        for label, steps in PARTS_STEPS.items():
+            own = table[(table["arm"] == arm) & (table["env_id"] == ZOO[label].env_id)]
+            returns = own[own["step"] == steps].sort_values("seed")["return"]
+            row[f"{label}, {steps // 1000}k"] = "/".join(returns.map("{:.2f}".format))
+        rows.append(row)
     return DataFrame(rows)
 
 
-def cells(_published: Path, report: Path) -> DataFrame:
-    late = pd.read_csv(report / "scores.csv").query("metric == 'late_return'").sort_values("seed")
+def race(results: Path) -> DataFrame:
+    table = pd.read_csv(results / "zoo" / "race.csv").sort_values("seed")
+    seconds = table["seconds"].map("{:.0f}".format)
+    table["shown"] = seconds.where(table["reached"], "over " + seconds)
     rows = []
-    for env_id, own in late.groupby("env_id"):
-        seeds = own.groupby("arm")["value"].agg(lambda x: ", ".join(x.map("{:.2f}".format)))
-        rows.append((analyze.short(env_id), seeds["cells"], seeds["positions"]))
-    return DataFrame(rows, columns=["Task", "Without positions", "With positions"])
+    for task in RACE:
+        ours, theirs = (table[(table["task"] == task) & (table["agent"] == x)] for x in RACERS)
+        row = {"Task": task, "solver": ", ".join(ours["shown"])}
+        row["Stable-Baselines3"] = ", ".join(theirs["shown"])
+        rows.append(row | {"Its return then": ", ".join(theirs["return"].map("{:.2f}".format))})
+    return DataFrame(rows)
 
 
-def invariance(published: Path, _report: Path) -> DataFrame:
+def invariance(results: Path) -> DataFrame:
     """Its runs on ids are those of the suite `retraining`."""
     rows = []
-    for features, folder in {
-        "ids": published.with_name("retraining"),
-        "relational": published,
-    }.items():
-        evals = analyze.evaluations(folder / "runs.zip")
+    for features, suite in {"ids": "retraining", "relational": "invariance"}.items():
+        evals = analyze.evaluations(results / suite / "runs.zip")
         last = evals[(evals["env_id"] == ENVS["empty"]) & (evals["step"] == evals["step"].max())]
         for arm, own in last.groupby("arm"):
             looks = own.groupby("domain")["return"].agg(median_and_range)
@@ -87,31 +86,19 @@ def invariance(published: Path, _report: Path) -> DataFrame:
     return DataFrame(rows)
 
 
-def precision(published: Path, _report: Path) -> DataFrame:
-    """Its runs in bf16 are those of the suite `paper`."""
-    zips = [published / "runs.zip", published.with_name("paper") / "runs.zip"]
-    runs, _ = analyze.read_runs(zips)
-    runs = [x for x in runs if x.env_id == ENVS["empty"] and x.config["encoder"] == "gnn"]
-    analyze.name_arms(runs, ())
-    analyze.label_arms(runs, ["ppo_gnn_domain=bf16"])
-    pairs = analyze.arm_pairs(runs, ["fp32"])
-    compared = analyze.compare(runs, pairs, primary_metrics("precision"), analyze.MARGIN)
-    return analyze.verdict_tables(compared, analyze.MARGIN)[0].drop(columns="Where")
-
-
-def tuning(published: Path, _report: Path) -> DataFrame:
-    scores = analyze.scores(published / "runs.zip")
+def tuning(results: Path) -> DataFrame:
+    scores = analyze.scores(results / "tuning" / "runs.zip")
     final = scores.query("metric == 'final_performance' and env_id == 'all'")
     means = final.groupby("arm")["value"].mean()
     rows = []
     for name, method in METHODS.items():
-        tried = [f"{value}: {means[f'{name}-{value}']:.3f}" for value in method.tried]
-        rows.append((name, method.flag, *tried, str(method.chosen)))
-    return DataFrame(rows, columns=["Recipe", "Flag", "Weak", "Medium", "Strong", "Chosen"])
+        tried = [f"{value}: {means[f'{name}-{value}']:.2f}" for value in method.tried]
+        rows.append((method.flag, ", ".join(tried)))
+    return DataFrame(rows, columns=["Flag", "Value: return"])
 
 
-def sequence(published: Path, _report: Path) -> DataFrame:
-    return analyze.sequence_table(analyze.load(published / "runs.zip"))
+def sequence(results: Path) -> DataFrame:
+    return analyze.sequence_table(analyze.load(results / "sequence" / "runs.zip"))
 
 
-MAKERS = {x.__name__: x for x in (zoo, encoders, cells, invariance, precision, tuning, sequence)}
+MAKERS = {x.__name__: x for x in (zoo, parts, race, invariance, tuning, sequence)}

@@ -59,8 +59,8 @@ def test_the_committed_files_are_those_of_the_zips(tmp_path):
     for page in docs.glob("*.md"):
         pages += page.read_text(encoding="utf-8")
         assert page.read_bytes() == (ROOT / "docs" / page.name).read_bytes()
-    marks = re.findall(r"<!-- (?:claims|table) of (.*) -->", pages)
-    assert set(", ".join(marks).split(", ")) == {x.parent.name for x in RESULTS.glob("*/runs.zip")}
+    assert set(re.findall(r"<!-- table of (.*) -->", pages)) == set(publish.tables.MAKERS)
+    assert all(f"`{path.parent.name}`" in pages for path in RESULTS.glob("*/runs.zip"))
 
 
 def test_each_readout_is_held_against_its_own_baseline(tmp_path, study):

@@ -1,13 +1,15 @@
 """A sweep reuses a run for its code, flags and files, and never for its name."""
 
+import json
 import shlex
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from harness import ROOT, contents, edited
+from harness import ROOT, contents, edited, load
 from own_project import FLAGS, SECRET, final_return, write_project
 from studies import finished, launcher
 from sweep import plan, suites
@@ -87,11 +89,22 @@ def test_an_edited_script_takes_no_run_of_the_released_one(command, capsys):
     assert sum("runs.zip/ppo_gnn" in word for word in analysis) == 5
 
 
-@pytest.mark.parametrize("suite", sorted(path.parent.name for path in RESULTS.glob("*/runs.zip")))
-def test_each_published_run_has_its_suites_code_and_flags(command, capsys, suite):
-    assert suite in suites.SUITES
-    with mock.patch("reproduce.run_study") as study:
-        command(f"{suite} --pack {RESULTS / suite}/runs.zip")
-    made: plan.Plan = study.call_args.args[1]
-    assert not made.has_strangers
-    assert plan.pack.held(RESULTS / suite / "runs.zip") <= {x.run_dir.name for x in made.jobs}
+def test_each_published_run_has_its_suites_code_and_flags(command, monkeypatch, tmp_path):
+    """The scripts are asked in this process, which saves starting one for each suite."""
+
+    def intentions(jobs, sources):
+        for job, source in zip(jobs, sources, strict=True):
+            (tmp_path / job.script.name).write_bytes(source)
+            monkeypatch.setattr("sys.argv", ["script", *job.flags])
+            args = load(tmp_path / job.script.name).parse_args()
+            yield {"args": json.loads(json.dumps(asdict(args))), "first_files": {}}
+
+    monkeypatch.setattr(plan.reuse, "intentions", intentions)
+    zips = sorted(RESULTS.glob("*/runs.zip"))
+    assert {path.parent.name for path in zips} == set(suites.SUITES) - {"smoke"}
+    for path in zips:
+        with mock.patch("reproduce.run_study") as study:
+            command(f"{path.parent.name} --pack {path}")
+        made = study.call_args.args[1]
+        assert not made.has_strangers, path
+        assert plan.pack.held(path) <= {job.run_dir.name for job in made.jobs}
