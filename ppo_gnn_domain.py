@@ -1,4 +1,4 @@
-# Checksum of the release: plain 6da92f60
+# Checksum of the release: plain 194b1793
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "torch-geometric>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
@@ -896,12 +896,10 @@ SOURCE = SCRIPT.read_text("utf-8-sig").encode()  # the same, whatever its line e
 SHA256 = hashlib.sha256(SOURCE).hexdigest()
 STAMP, _, BODY = SOURCE.partition(b"\n")
 RELEASE = STAMP.split()[-2].decode() if STAMP.endswith(b" %08x" % zlib.crc32(BODY)) else "edited"
-IS_IMPORTED = __name__ != "__main__"  # then another program may have patched it
-IS_TESTED = RELEASE != "edited" and not IS_IMPORTED
-UNSTAMPED_RELEASES = """3c35e9a0 353e863a 4086d592 dc2693ac cfb15d10 18951ce7 0d85390b fce419f5
-    0e22f7f1""".split()  # how the hashes of earlier scripts begin
+IS_TESTED = RELEASE != "edited" and __name__ == "__main__"  # an importer may have patched it
+UNSTAMPED = "3c35e9 353e86 4086d5 dc2693 cfb15d 18951c 0d8539 fce419 0e22f7"  # early releases
 FIRST_FILES: dict[str, str] = {}  # those of `own_files` that any seed reads, before it trains
-NOT_OWN = r"(site|dist)-packages|(egg|dist)-info|^/(etc|proc|sys|usr/share)/|\.(cache|config|git)/"
+NOT_OWN = r"(site|dist|egg)-(pack|info)|^/(etc|proc|sys|usr/(lib|share))/|/\.(cache|config|git)/"
 
 
 def is_resumed(args: Args) -> bool:
@@ -936,7 +934,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def is_own(checkpoint: dict[str, Any], config: dict[str, Any]) -> bool:
     """Whether this very code wrote the checkpoint, or another release of the same script."""
     hashes = config["edits"] or [config["script_sha256"]]
-    code = ["plain"] if all(x[:8] in UNSTAMPED_RELEASES for x in hashes) else hashes
+    code = ["plain"] if all(x[:6] in UNSTAMPED for x in hashes) else hashes
     return not {SHA256, RELEASE}.isdisjoint(set(checkpoint.get("code", code)) - {"edited"})
 
 
@@ -964,6 +962,9 @@ def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bo
 
 def own_files(args: Args) -> dict[str, str]:
     """A hash of each of the user's files that was read, and of each listing of their folders."""
+    named = {re.split("[.:]", x)[0] for x, _ in conditions(args) if ":" in x}  # maybe installed
+    if IS_TESTED and not named:
+        return {}
     made = {path for path, *how in list(OPENED) if how and how[1] & os.O_CREAT}
     read = {x for x, *_ in list(OPENED)} - {*made, *sys.path_importer_cache, *linecache.cache}
     if not IS_TESTED:  # something may have been imported before the first line
@@ -974,11 +975,10 @@ def own_files(args: Args) -> dict[str, str]:
     ours = [os.path.dirname(os.__file__), args.run_dir or SCRIPT, SCRIPT, __file__]
     ours += [x for name in PACKAGES for x in getattr(sys.modules.get(name), "__path__", [])]
     prefixes = tuple(os.path.abspath(path) + os.sep for path in ours)
-    named = {re.split("[.:]", x)[0] for x in schedule(args) if ":" in x}  # these may be installed
 
     hashes = {}
     for path in sorted((x for x in paths if not (x + os.sep).startswith(prefixes)), reverse=True):
-        if not re.search(NOT_OWN, path) or named & set(re.split(r"\W", path)):
+        if not re.search(NOT_OWN, path) or named & set(re.findall(r"-packages.(\w+)", path)):
             if os.path.isfile(path):
                 hashes[path] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
             elif os.path.isdir(path) and path in map(os.path.dirname, hashes):
@@ -1171,7 +1171,7 @@ class Run:
 
     def save(self) -> None:
         self.write_config(self.config)
-        code = [] if IS_IMPORTED else [SHA256, RELEASE]
+        code = [SHA256, RELEASE] if __name__ == "__main__" else []
         state = {"agent": self.agent.state_dict(), "step": self.step, "code": code}
         states = {f"checkpoints/{self.step}.pt": state} if self.args.keep_checkpoints else {}
         state = state | {"optimizer": self.optimizer.state_dict(), "logged": self.logged}
@@ -1227,7 +1227,6 @@ def parse_args() -> Args:
         trust = {"resume_edited": False, "shortcuts": saved["shortcuts"] and None}
         args = tyro.cli(Args, default=Args(**saved | trust))
     check_args(args)
-    FIRST_FILES.update(own_files(args))
 
     for name, old in saved.items():
         new = getattr(args, name)
@@ -1241,6 +1240,7 @@ def parse_args() -> Args:
     task = schedule(args)[0].rpartition(":")[2]
     name = re.sub(UNSAFE, "_", f"{task}__{args.exp_name}__{args.seed}__{stamp}")
     args.run_dir = run_dir or f"runs/{name}"
+    FIRST_FILES.update(own_files(args))
     return args
 
 

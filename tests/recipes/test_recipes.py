@@ -83,7 +83,8 @@ def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
 @pytest.mark.parametrize("command", ["check --ignore I001,E402", "format --diff"])
 def test_variants_keep_the_scripts_style(tmp_path, command):
     for name in recipe.RECIPES:
-        (tmp_path / f"{name}.py").write_text(recipe.apply(name, ROOT / f"{bases(name)[-1]}.py"))
+        _stamp, _, code = recipe.apply(name, ROOT / f"{bases(name)[-1]}.py").partition("\n")
+        (tmp_path / f"{name}.py").write_text(code)
     options = ["--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
     subprocess.run([sys.executable, "-m", "ruff", *command.split(), *options], check=True)
 

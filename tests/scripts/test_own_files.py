@@ -2,6 +2,8 @@
 
 import hashlib
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,7 @@ from madeup import edit_config, report
 from own_project import FLAGS, SECRET, final_return, write_project
 
 SCRIPT = ROOT / "ppo_cnn_task.py"
+REGISTER = "import gymnasium\ngymnasium.register('Own-v0', 'minigrid.envs:EmptyEnv')"
 EVALUATE = ROOT / "tools" / "evaluate.py"
 
 
@@ -35,6 +38,10 @@ def train(home, name, *flags, script=SCRIPT, **options):
     result = run(script, *FLAGS, "--run-dir", f"runs/{name}", *flags, cwd=home, **options)
     assert result.code == 0 or options, result.err
     return home / "runs" / str(name)
+
+
+def install(site, _script):
+    sys.path.append(str(site))
 
 
 def arms(home):
@@ -65,6 +72,15 @@ def test_another_version_of_any_file_makes_another_arm(home, name):
     (home / name).write_text((home / name).read_text() + "\n")
     train(home, "3", "--seed", 3)
     assert arms(home) == [[1, 2], [3]]
+
+
+def test_an_installed_module_counts_if_an_id_names_it(home):
+    site = home / "envs" / "site-packages"
+    site.mkdir(parents=True)
+    (site / "envs.py").write_text(f"import other\n{REGISTER}")
+    (site / "other.py").touch()
+    folder = train(home, "run", "--env-ids", "envs:Own-v0", prepare=partial(install, site))
+    assert list(config(folder)["files"]) == [str(site / "envs.py")]
 
 
 def test_seeds_may_read_different_levels_of_one_folder(home):

@@ -163,7 +163,7 @@ def test_a_bundle_is_its_recipes_and_combines_like_one(command, make):
 
 
 def test_the_five_defaults_stand_in_one_recipe_which_can_be_left_out(make, tmp_path):
-    holders = [name for name, x in recipe.RECIPES.items() if "+    ent_coef" in x.read_text()]
+    holders = [name for name, x in recipe.RECIPES.items() if "+    norm_adv" in x.read_text()]
     assert holders == ["rare_rewards"]
     assert make("count_bonus", "ppo_gnn_task").Args.ent_coef == 0.02
     (tmp_path / "bare.py").write_text(recipe.apply("count_bonus", SCRIPT, ["rare_rewards"]))

@@ -181,7 +181,7 @@ def test_a_failure_to_pack_stops_no_run_and_spares_the_zip(command, capsys, monk
 
 def test_two_sweeps_that_share_a_zip_keep_each_others_runs(command, monkeypatch):
     command("--script mine.py --seeds 1-2")
-    monkeypatch.setattr(pack.os, "fsync", lambda _: time.sleep(0.3))  # so that the two overlap
+    monkeypatch.setattr("os.fsync", lambda _: time.sleep(0.3))  # so that the two overlap
     jobs = [[Job(Path("mine.py"), [], folder)] for folder in finished()]
     with ThreadPoolExecutor() as threads:
         list(threads.map(pack.add_finished, [Path("x.zip")] * 2, jobs))
