@@ -10,6 +10,7 @@ import tempfile
 import types
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -46,7 +47,8 @@ def load(path):
     """A script as a module, wherever it lies."""
     spec = importlib.util.spec_from_file_location(f"loaded_{Path(path).stem}", path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with mock.patch("sys.addaudithook"):  # hundreds of hooks would slow every later test
+        spec.loader.exec_module(module)
     return module
 
 

@@ -173,8 +173,7 @@ def parse_args() -> argparse.Namespace:
 
 
 # ==== The study ===================================================================================
-def train(args: argparse.Namespace, jobs: list[Job]) -> None:
-    todo = [job for job in jobs if not job.finished]
+def train(args: argparse.Namespace, todo: list[Job]) -> None:
     if not todo:
         return
 
@@ -224,7 +223,7 @@ def problems(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
 
 def is_outdated(job: Job) -> bool:
     config = reuse.read_config(job.run_dir) or {}
-    return job.is_fresh and bool(config.get("edits") or reuse.changed_files(config))
+    return bool(config.get("edits") or reuse.changed_files(config))
 
 
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
@@ -238,14 +237,15 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
 
     reused = skipped + sum(job.finished for job in jobs)
     print(f"{len(plan.jobs)} runs in {args.out}, {reused} of them finished", flush=True)
-    train(args, jobs)
+    todo = [job for job in jobs if not job.finished]
+    train(args, todo)
 
     status = 1
     if skipped or any(job.finished for job in jobs):
         status = subprocess.run(analysis_command(args, plan)).returncode
     if reused:
         print(f"{reused} of the {len(plan.jobs)} runs were reused, not trained now.")
-    if outdated := [job for job in jobs if is_outdated(job)]:
+    if outdated := [job for job in todo if is_outdated(job)]:
         print(
             f"note: a file changed while {len(outdated)} of the runs read it, or after. They are "
             "arms of their own, and the same command trains them anew."

@@ -63,7 +63,9 @@ def view_panel(view: np.ndarray) -> Image.Image:
     cells[~np.isin(cells[..., 1], list(IDX_TO_COLOR)), 1] = COLOR_TO_IDX["grey"]
     grid, seen = Grid.decode(cells)
     drawn = grid.render(32, (len(view) // 2, len(view) - 1), agent_dir=3, highlight_mask=seen)
-    return Image.fromarray(drawn).resize((SIDE, SIDE))
+    panel = Image.fromarray(drawn).resize((SIDE, SIDE))
+    ImageDraw.Draw(panel).line([(0, 0), (0, SIDE)], "white", 4)  # or it would run into the world
+    return panel
 
 
 def draw_graph(panel: Image.Image, graph: Graph, side: int) -> None:
