@@ -60,7 +60,7 @@ READING = (  # GoToLocal pays often and soon, and needs no search
     "--gamma 0.7 --bonus-coef 0 --touch-coef 0 --imitation-coef 0.3 --ent-coef 0.02 "
     "--num-envs 10 --num-steps 25 --num-minibatches 2 --anneal-lr"
 )
-RACE = ("Empty-Random-5x5", "DoorKey-5x5", "Unlock", "DoorKey-8x8")
+RACE = ("Empty-Random-5x5", "DoorKey-5x5", "Unlock", "DoorKey-8x8", "ObstructedMaze-1Dlh")
 PARTS = ("idle_mask", "self_imitation", "count_bonus", "touch_bonus", "zero_mean_bonus")
 PARTS_STEPS = {"DoorKey-8x8": 30_000, "MultiRoom-N6": 60_000, "PutNear-6x6-N2": 60_000}
 ROOMS = {  # a task that is trained, and a larger or fuller one that is only evaluated
