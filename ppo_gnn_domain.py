@@ -1,4 +1,4 @@
-# Checksum of the release: plain 194b1793
+# Checksum of the release: plain 6bebd3d0
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "torch-geometric>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
@@ -35,6 +35,7 @@ import threading
 import time
 import zipfile
 import zlib
+from ast import literal_eval
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -94,6 +95,8 @@ class Args:
     """let --resume go on with edited code, whose own state a checkpoint may lack"""
     keep_checkpoints: bool = False
     """also keep the weights of every phase"""
+    init_from: str = ""
+    """start from the weights in this run folder; {seed} in its path stands for --seed"""
 
     # >>> experiment
     env_id: str = "MiniGrid-Empty-8x8-v0"
@@ -281,7 +284,9 @@ class GridView(gym.ObservationWrapper):
 
 
 def make_env(args: Args, env_id: str) -> Any:
-    env = gym.make(env_id, disable_env_checker=True)
+    name, *settings = env_id.split("@")  # as in MiniGrid-DoorKey-8x8-v0@size=6@max_steps=100
+    options = {key: literal_eval(value) for key, _, value in (x.partition("=") for x in settings)}
+    env = gym.make(name, disable_env_checker=True, **options)
     prepare_world(args, env.unwrapped)
     # EDIT: a wrapper that changes the task, or ends episodes, goes here.
     env = GridView(env, args)
@@ -559,6 +564,7 @@ def update(
             loss, stats = ppo_loss(args, agent, minibatch)
             optimizer.zero_grad()
             loss.backward()
+            # EDIT: a change to the gradients goes here.
             nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
             optimizer.step()
             for name, value in stats.items():
@@ -953,16 +959,32 @@ def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bo
         "folder with your files as they were, or pass check=False if the network is the same",
     )
     agent = Agent(args, config["precision"])
+    load_weights(agent, saved["agent"], folder)
+    return agent.eval()
+
+
+def load_weights(agent: Agent, weights: dict[str, Tensor], folder: Path) -> None:
     try:
-        agent.load_state_dict(saved["agent"])
+        agent.load_state_dict(weights)
     except RuntimeError as error:
         sys.exit(f"error: the agent of {folder} does not fit: {str(error).splitlines()[1].strip()}")
-    return agent.eval()
+
+
+def start_from(folder: Path, agent: Agent) -> dict[str, Any]:
+    """Take a saved agent's network, and leave its memories. Gives the record of that run."""
+    saved = read_checkpoint(folder / "checkpoint.pt")
+    network = ("encoder.", "actor.", "critic.", *dict(agent.named_parameters()))
+    memories = {k: x for k, x in agent.state_dict().items() if not k.startswith(network)}
+    weights = {k: x for k, x in saved["agent"].items() if k.startswith(network)}
+    load_weights(agent, weights | memories, folder)
+    sha256 = hashlib.sha256((folder / "checkpoint.pt").read_bytes()).hexdigest()
+    config = json.loads((folder / "config.json").read_bytes())
+    return config | {"path": str(folder.absolute()), "sha256": sha256, "step": saved["step"]}
 
 
 def own_files(args: Args) -> dict[str, str]:
     """A hash of each of the user's files that was read, and of each listing of their folders."""
-    named = {re.split("[.:]", x)[0] for x, _ in conditions(args) if ":" in x}  # maybe installed
+    named = {re.split("[.:]", x)[0] for x, _ in conditions(args) if re.match("[^@]*:", x)}
     if IS_TESTED and not named:
         return {}
     made = {path for path, *how in list(OPENED) if how and how[1] & os.O_CREAT}
@@ -1001,6 +1023,9 @@ class Run:
 
         is_free = is_resumed(args) or not any(self.dir.glob("[!.]*"))
         require(is_free, f"--run-dir {self.dir} is in use; --resume continues a run")
+        source = Path(args.init_from.replace("{seed}", str(args.seed))).expanduser()
+        is_due = args.init_from and not (self.dir / "checkpoint.pt").exists()
+        self.source = start_from(source, agent) if is_due else None
         try:
             self.lock = filelock.FileLock(self.dir / ".lock", blocking=False).acquire()
         except filelock.Timeout:
@@ -1100,6 +1125,8 @@ class Run:
             "edits": [],
             "parameters": sum(parameter.numel() for parameter in self.agent.parameters()),
             "precision": self.agent.precision,
+            "source": self.source,
+            "told": re.findall(r"(?m)^ *Told: (.*)", __doc__ or ""),
         }
         if is_resumed(self.args):
             config = read_config(self.dir)
@@ -1126,6 +1153,7 @@ class Run:
             config["files"] = config["files"] | files
             config["working_dir"] = os.getcwd()
             config["import_path"] = [os.path.abspath(x) for x in sys.path if "-packages" not in x]
+        config["stored"] = sum(x.nbytes for x in self.agent.state_dict().values())
         config["episodes"] = len(self.read("episodes").splitlines()[1:])  # so that a cut log shows
         self.write("config.json", json.dumps(config, indent=2).encode())
 
@@ -1237,7 +1265,7 @@ def parse_args() -> Args:
         print("this script is edited or imported, so it reuses no outputs; --shortcuts would")
 
     stamp = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()  # jobs share seconds
-    task = schedule(args)[0].rpartition(":")[2]
+    task = schedule(args)[0].partition("@")[0].rpartition(":")[2]
     name = re.sub(UNSAFE, "_", f"{task}__{args.exp_name}__{args.seed}__{stamp}")
     args.run_dir = run_dir or f"runs/{name}"
     FIRST_FILES.update(own_files(args))
@@ -1301,14 +1329,17 @@ def check_args(args: Args) -> None:
 
 def full_env_id(args: Args, env_id: str) -> str:
     """The id with its version, once a reset has shown that it works."""
-    require(re.fullmatch(r"(\w[\w.]*:)?[^:]+", env_id), f"{env_id!r} is neither ID nor module:ID")
+    name, *settings = env_id.split("@")
+    require(re.fullmatch(r"(\w[\w.]*:)?[^:]+", name), f"{env_id!r} is neither ID nor module:ID")
     sys.path += [] if "" in sys.path else [""]  # the module may lie in the current folder
     try:
         with make_env(args, env_id) as env:
             env.reset(seed=0)
-            return "".join(env_id.rpartition(":")[:2]) + env.unwrapped.spec.id
-    except (gym.error.Error, ModuleNotFoundError) as error:
-        sys.exit(f"error: {env_id}: {error}")
+    except Exception if settings else (gym.error.Error, ModuleNotFoundError) as error:  # noqa: B030
+        cause = re.sub("^malformed node.*", "a value is no literal; text needs quotes", str(error))
+        sys.exit(f"error: {env_id}: {cause.partition(' was raised from')[0] or repr(error)}")
+    settings.sort(key=lambda setting: setting.partition("=")[0])  # one id for one task
+    return "@".join(["".join(name.rpartition(":")[:2]) + env.unwrapped.spec.id, *settings])
 
 
 def check_view(args: Args, env_id: str, view: Any) -> None:
@@ -1320,9 +1351,7 @@ def check_view(args: Args, env_id: str, view: Any) -> None:
     require(not is_agent.any() or args.features != "onehot", f"{env_id} needs other --features")
     for i, name in enumerate(["type", "colour", "state"]):
         top = view[~is_agent, i].max()
-        require(
-            top < table_sizes()[i], f"{env_id} shows {name} {top}, which MiniGrid's tables lack"
-        )
+        require(top < table_sizes()[i], f"{env_id} shows {name} {top}, beyond MiniGrid's tables")
 
 
 # >>> experiment

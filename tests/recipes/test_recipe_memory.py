@@ -9,7 +9,7 @@ from minigrid.wrappers import ImgObsWrapper
 import recipe
 from harness import ROOT, load, run, table, warnings_of
 
-CUE = "recipes.cue:Cue-v0"
+CUE = "envs.cue:Cue-v0"
 
 
 @pytest.fixture(scope="module")

@@ -63,10 +63,18 @@ READING = (  # GoToLocal pays often and soon, and needs no search
 RACE = ("Empty-Random-5x5", "DoorKey-5x5", "Unlock", "DoorKey-8x8", "ObstructedMaze-1Dlh")
 PARTS = ("idle_mask", "self_imitation", "count_bonus", "touch_bonus", "zero_mean_bonus")
 PARTS_STEPS = {"DoorKey-8x8": 30_000, "MultiRoom-N6": 60_000, "PutNear-6x6-N2": 60_000}
-ROOMS = {  # a task that is trained, and a larger or fuller one that is only evaluated
-    "lava": ("MiniGrid-LavaCrossingS9N1-v0", "MiniGrid-LavaCrossingS9N2-v0"),
-    "key": ("MiniGrid-DoorKey-6x6-v0", "MiniGrid-DoorKey-8x8-v0"),
-    "words": ("BabyAI-GoToLocalS6N3-v0", "BabyAI-GoToLocalS8N7-v0"),
+ROOMS = {  # a task that is trained, then larger ones that are only evaluated
+    "Match": ("envs.match:Match-v0", "@size=8"),
+    "Chain": ("envs.chain:Chain-v0", "@length=3", "@length=4"),
+    "DoorKey": ("MiniGrid-DoorKey-8x8-v0", "@max_steps=200@size=10"),
+    "Lava": ("MiniGrid-LavaCrossingS9N1-v0", "@max_steps=200@size=11"),
+}
+CONTENDERS = {  # each one's script, the recipes that the solver gains, and its flags
+    "relations": ("gnn", "relations", "--switch-prob 0"),
+    "no-typed-edges": ("gnn", "relations", "--switch-prob 0 --no-typed-edges"),
+    "objects": ("gnn", "objects", "--switch-prob 0 --max-nodes 16"),
+    "cnn-random-looks": ("cnn", "small_cnn+random_looks", "--precision fp32"),
+    "cnn-no-ids": ("cnn", "small_cnn+no_ids", "--switch-prob 0 --precision fp32"),
 }
 SEQUENCE = {  # each visit is long enough to learn its task alone
     "MiniGrid-DoorKey-5x5-v0": 50_000,
@@ -83,7 +91,6 @@ METHODS = {  # a recipe's flag, the values that were tried, and the one with the
     "reservoir": Method("--reservoir-coef", (0.1, 1, 10), 1),
 }
 SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
-COMMON = "text+count_bonus+fast_walls"
 GNN = ("gnn",)
 
 
@@ -125,18 +132,15 @@ def without_a_part(label: str, part: str) -> Entry:
     return Entry(label, "task", flags, "solver", GNN, (part,))
 
 
-def contenders(label: str) -> list[Entry]:
-    """Four encoders on one task, all with the same input, bonus and PPO settings."""
-    trained, larger = ROOMS[label]
-    flags = f"--env-id {trained} --eval-env-ids {larger} --switch-prob 0"
-    flags += " --total-timesteps 60000 --phase-steps 20000 --eval-episodes 16 --exp-name"
-    no_edges = f"{flags} no-edges --graph none"
-    return [
-        Entry(label, "domain", f"{flags} objects", f"objects+{COMMON}", GNN),
-        Entry(f"{label}-no-edges", "domain", no_edges, f"objects+{COMMON}", GNN),
-        Entry(label, "domain", f"{flags} small-cnn", f"small_cnn+{COMMON}", ("cnn",)),
-        Entry(label, "domain", f"{flags} paper-gnn", COMMON, GNN),
-    ]
+def contender(label: str, arm: str) -> Entry:
+    """The solver with another encoder, and without the mission's words, which name ids."""
+    trained, *larger = ROOMS[label]
+    encoder, recipes, own = CONTENDERS[arm]
+    flags = f"--exp-name {arm} {own} --env-id {trained} --total-timesteps 50000 --phase-steps 10000"
+    flags += f" --eval-episodes {8 if label == 'DoorKey' else 16} --eval-env-ids "
+    flags += " ".join(trained + arguments for arguments in larger)
+    without = ("projections", "text")
+    return Entry(f"{label}-{arm}", "domain", flags, f"solver+{recipes}", (encoder,), without)
 
 
 def schedule_flags(env_ids: list[str]) -> str:
@@ -224,7 +228,7 @@ SUITES = {
     "cells": [entry for env in ENVS for entry in cells_forms(env)],
     "zoo": [zoo_row(label) for label in ZOO],
     "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in PARTS],
-    "encoders": [entry for label in ROOMS for entry in contenders(label)],
+    "encoders": [contender(label, arm) for label in ROOMS for arm in CONTENDERS],
     "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
     "sequence": sequence_entries(),
     "smoke": [
@@ -256,7 +260,7 @@ DESIGNS = {
     "cells": Design(3),
     "parts": Design(3),
     "encoders": Design(
-        10, baselines=("objects",), primary=("area", "heldout_return", "switch_gap", "unseen_gap")
+        10, ("relations",), primary=("area", "final_return", "unseen_gap", "heldout_return")
     ),
     "tuning": Design(2, first_seed=101),
     "sequence": Design(

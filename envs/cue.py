@@ -1,4 +1,4 @@
-"""A task that needs a memory. From the repository's root, its id is recipes.cue:Cue-v0."""
+"""A task that needs a memory. From the repository's root, its id is envs.cue:Cue-v0."""
 
 from typing import Any
 
