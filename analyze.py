@@ -55,6 +55,8 @@ class Args:
     """ARM or ARM=TEXT: show only these arms, in this order and by these names; may be repeated"""
     baseline: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """an arm to compare the others with; may be repeated (default: fine-tuning, or the first)"""
+    beside: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
+    """a PATH whose arms stand in the tables and may be baselines, but get no verdict themselves"""
     primary: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """a metric, fixed beforehand, that gets a verdict; may be repeated (default: late_return
     and switch_gap, or average_performance and forgetting)"""
@@ -77,8 +79,9 @@ class Args:
 # ==== Load ========================================================================================
 # Runs that differ only in these flags belong to one arm.
 NOT_SETTINGS = """seed env_id run_dir resume resume_edited cuda torch_deterministic track precision
-    capture_video keep_checkpoints eval_episodes eval_env_ids""".split()
+    capture_video keep_checkpoints eval_episodes eval_env_ids init_from""".split()
 BEFORE_THE_FLAG = {"norm_adv": True, "norm_adv_eps": 1e-8, "view_size": 7, "task_steps": []}
+BEFORE_THE_FLAG |= {"init_from": ""}
 COPIED = ["config.json", "evals.csv", "heldout.csv", "metrics.csv"]  # into a slim folder
 MARKS_OF_A_RUN = {"config.json", "evals.csv", "episodes.csv", "summaries.json", "checkpoint.pt"}
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.|$)", re.IGNORECASE)
@@ -118,6 +121,8 @@ class Run:
         env_ids = flags["env_ids"] if self.experiment == "task" else [self.env_id]
         lengths = np.resize(flags["task_steps"] or flags["phase_steps"], len(env_ids))
         self.cycle = np.repeat(env_ids, lengths // flags["phase_steps"]).tolist()  # phase by phase
+        self.is_stream = "schedule" in self.config  # its order follows from its seed
+        self.cycle = self.config.get("schedule", self.cycle)
         self.tasks = list(dict.fromkeys(self.cycle[: len(self.steps) - 1]))  # that were trained
         self.is_sequence = len(set(self.cycle)) > 1
 
@@ -128,11 +133,17 @@ class Run:
         self.rank = 0  # its arm's place among those of --arm
         self.timetables: set[Any] = set()  # of all the runs of its arm
         self.references: dict[str, list[Run]] = {}  # runs on each task alone
-        self.is_reference = self.is_cut = False
+        self.is_reference = self.is_cut = self.is_beside = False
 
     @cached_property
     def by_task(self) -> DataFrame:
         return by_step(self, "evals", "env_id", ["return", "success"])
+
+    def surveys(self) -> dict[int, list[str]]:
+        """The steps at which a stream evaluates all the tasks that it has met, and those tasks."""
+        period = math.ceil(len(self.cycle) / self.flags["surveys"])
+        ends = [*range(period, len(self.steps) - 1, period), len(self.steps) - 1]
+        return {self.steps[end]: list(dict.fromkeys(self.cycle[:end])) for end in ends}
 
     @cached_property
     def scores(self) -> list[Score]:
@@ -217,7 +228,11 @@ def read_evaluations(run: Run, name: str) -> DataFrame:
 
     rows = list(table[["step", *keys]].itertuples(index=False, name=None))
     due = {row for row in rows if row[0] in run.steps and (len(row) == 2 or row[2] in DOMAINS)}
-    if name == "evals.csv":  # --resume can turn evaluation off and on, so a whole step may lack
+    if name == "evals.csv" and run.is_stream:
+        surveys = [(step, run.surveys().get(step, [])) for step, _, _ in rows]
+        whole = run.total == run.flags["total_timesteps"]  # or its last step is no survey
+        due |= {(step, x, "original") for step, met in surveys for x in met if whole}
+    elif name == "evals.csv":  # --resume can turn evaluation off and on, so a whole step may lack
         domains = DOMAINS if run.experiment == "domain" and not run.is_imported else ["original"]
         due = set(product(set(table["step"]) & set(run.steps), run.cycle, domains))
     repeated = [row for row, n in Series(rows).value_counts().items() if n > 1]
@@ -302,6 +317,10 @@ def settings_of(run: Run) -> dict[str, Any]:
         settings["script"] = digest("".join([run.config["script_sha256"], *edits]).encode())[:8]
     if files := run.config.get("first_files", run.config.get("modules")):
         settings["files"] = digest("".join(sorted(files.values())).encode())[:8]
+    if source := run.config.get("source"):  # `part_further` looks at which weights they were
+        family = Run("", {"config.json": json.dumps(source).encode()}, None)
+        mark = [family.settings, family.env_id, source["step"]]
+        settings["source"] = digest(json.dumps(mark, sort_keys=True).encode())[:8]
     if run.flags.get("anneal_lr"):
         settings["anneal_lr"] = f"over {run.flags['total_timesteps']}"  # --until cannot undo that
     return settings
@@ -351,7 +370,13 @@ def part_further(alike: list[Run]) -> None:
     files = [run.config.get("files", {}) for run in alike]
     versions = Counter(path for path, _ in {item for own in files for item in own.items()})
     has_both = len({run.flags.get("precision") for run in alike} - {"auto", None}) > 1
+    starts = {(x.seed, x.config["source"]["sha256"]) for x in alike if x.config.get("source")}
     for run, own in zip(alike, files, strict=True):
+        if source := run.config.get("source"):  # one arm, if each seed starts from its own seed
+            shared = any(sha256 == source["sha256"] and x != run.seed for x, sha256 in starts)
+            is_own = source["args"]["seed"] == run.seed and not shared
+            if not is_own or sum(x == run.seed for x, _ in starts) > 1:
+                run.settings["source"] = source["sha256"][:8]
         if contested := [own[path] for path in sorted(own) if versions[path] > 1]:
             hashes = [run.settings.get("files", ""), *contested]
             run.settings["files"] = digest("".join(hashes).encode())[:8]
@@ -359,10 +384,20 @@ def part_further(alike: list[Run]) -> None:
             run.settings["precision"] = run.config["precision"]
 
 
+def join_environments(alike: list[Run]) -> None:
+    """One arm may train several environments, each with a module of its own."""
+    versions = {(run.env_id, run.settings.get("files", "")) for run in alike}
+    if len(dict(versions)) == len(versions) > 1 and any(files for _, files in versions):
+        for run in alike:
+            run.settings["files"] = digest(repr(sorted(versions)).encode())[:8]
+
+
 def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
     """An arm is named by its exp_name, and by the settings in which arms of that name differ."""
-    for alike in grouped(runs, lambda run: json.dumps(run.settings, sort_keys=True)).values():
-        part_further(alike)
+    for step, unseen in [(join_environments, {"files": None}), (part_further, {})]:
+        keys = {run: json.dumps(run.settings | unseen, sort_keys=True) for run in runs}
+        for alike in grouped(runs, keys.__getitem__).values():
+            step(alike)
 
     known = {key for run in runs for key in [*run.settings, *run.flags]}
     known -= {"exp_name", "experiment"}
@@ -375,9 +410,9 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
                 run.settings["tasks"] = "several" if run.is_sequence else "one"
 
     for exp_name, namesakes in grouped(runs, lambda run: run.settings["exp_name"]).items():
-        keys = varying_settings(namesakes)
+        varying = varying_settings(namesakes)
         for run in namesakes:
-            marks = ", ".join(f"{key}={show_setting(run, key)}" for key in keys)
+            marks = ", ".join(f"{key}={show_setting(run, key)}" for key in varying)
             run.name = run.arm = f"{exp_name} ({marks})" if marks else exp_name
 
     timetables: dict[str, set[Any]] = defaultdict(set)
@@ -405,7 +440,7 @@ def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
 
 def can_be_reference(alone: Run, run: Run) -> bool:
     """Whether the two have the same encoder and settings. A method may add flags of its own."""
-    free = "exp_name script files shortcuts env_ids tasks task_steps total_timesteps".split()
+    free = "exp_name script files shortcuts env_ids tasks task_steps total_timesteps looks".split()
     is_alike = all(run.settings.get(k) == x for k, x in alone.settings.items() if k not in free)
     return is_alike and alone.config["encoder"] == run.config["encoder"] and "evals" in alone.logs
 
@@ -415,7 +450,8 @@ def link_references(runs: list[Run]) -> None:
     singles = grouped([run for run in runs if not run.is_sequence], lambda run: run.cycle[0])
     for run in [run for run in runs if run.is_sequence]:
         for task in dict.fromkeys(run.cycle):
-            alike = [x for x in singles.get(task, []) if can_be_reference(x, run)]
+            original = re.sub(r"@look=\d+", "@look=0", task)  # alone, any look is learned alike
+            alike = [x for x in singles.get(original, []) if can_be_reference(x, run)]
             own = [x for x in alike if x.config["script_sha256"] == run.config["script_sha256"]]
             if len({x.name for x in own or alike}) == 1:
                 run.references[task] = own or alike
@@ -513,6 +549,7 @@ METRICS = {
     "unseen_gap": "return lost under unseen looks",
     "average_performance": "mean return after the first cycle",
     "final_performance": "final return",
+    "lifetime_return": "lifetime return",
     "learned": "return at the end of a visit",
     "forgetting": "return forgotten between visits",
     "transfer": "return gained before the first visit",
@@ -526,7 +563,7 @@ HAS_MARGIN = [metric for metric in METRICS if "forward_transfer" not in metric] 
 HELDOUT = {"original": "heldout_return", "switched": "heldout_switched", "unseen": "heldout_unseen"}
 LOWER_IS_BETTER = ("late_sd", "switch_gap", "unseen_gap", "forgetting")
 HEADLINES = ("late_return", "average_performance")
-PRIMARY = (*HEADLINES, "switch_gap", "forgetting")
+PRIMARY = (*HEADLINES, "lifetime_return", "switch_gap", "forgetting")
 
 
 class Visit(NamedTuple):
@@ -578,10 +615,15 @@ def forward_transfer(run: Run, visit: Visit, values: str) -> float:
     """The share of what runs on the task alone leave to gain that this visit gains."""
     steps = np.array(run.steps[visit.start + 1 : visit.end + 1])
     area = whole_mean(run.by_task[values, visit.task][steps])
-    curves = [alone.by_task[values, visit.task] for alone in run.references.get(visit.task, [])]
+    curves = [x.by_task[values, x.cycle[0]] for x in run.references.get(visit.task, [])]
     into_visit = steps - run.steps[visit.start]
     reference = whole_mean([value for curve in curves for value in curve.reindex(into_visit)])
     return (area - reference) / (1 - reference) if reference < 1 else np.nan
+
+
+def surveyed(run: Run, values: str) -> dict[int, float]:
+    """At each survey of a stream, the mean over all the tasks that it has met."""
+    return {step: whole_mean(run.by_task[values].loc[step, x]) for step, x in run.surveys().items()}
 
 
 def task_scores(run: Run, values: str) -> list[Score]:
@@ -600,13 +642,20 @@ def task_scores(run: Run, values: str) -> list[Score]:
             "forgetting": [score[left] - score[back] for left, back in absences if left < phases],
             "transfer": [score[visit.start] - score[0] for visit in visits[:1] if visit.start],
         }
+        if run.is_stream:  # it evaluates a task in its visits, and in the surveys after them
+            terms |= {"average_performance": [], "transfer": []}
+            terms["forgetting"] = [score[x.end] - score[-1] for x in visits[-1:] if x.end < phases]
         if run.references:
             terms["forward_transfer"] = [forward_transfer(run, x, values) for x in visits[:1]]
+        if run.config.get("joint"):  # it has no visits
+            terms = {name: x for name, x in terms.items() if name.endswith("_performance")}
         found += [(task, metric, whole_mean(parts)) for metric, parts in terms.items() if parts]
 
     for metric in METRICS:
         if parts := [value for _, name, value in found if name == metric]:
             found.append(("all", metric, whole_mean(parts)))
+    if run.is_stream:
+        found.append(("all", "lifetime_return", whole_mean(surveyed(run, values).values())))
     return found
 
 
@@ -619,7 +668,8 @@ def evaluation_scores(run: Run, values: str) -> list[Score]:
         for (env_id, domain), score in late(heldout).items():
             # One seed of a domain arm has a run for each trained environment, so that is named too.
             where = env_id if run.experiment == "task" else f"{env_id} after {run.env_id}"
-            found.append((where, HELDOUT[domain], whole_mean(score)))
+            due = score.dropna() if run.is_stream else score
+            found.append((where, HELDOUT[domain], whole_mean(due)))
     return found
 
 
@@ -647,7 +697,7 @@ def task_effects(runs: list[Run]) -> DataFrame:
     """effects.csv: the mean change in each task's score over a visit to each task."""
     rows = []
     for run in runs:
-        if run.is_sequence and "evals" in run.logs:
+        if run.is_sequence and "evals" in run.logs and not (run.is_stream or "joint" in run.config):
             for env_id, column in run.by_task["return"].items():
                 score = column.to_numpy()
                 for task, start, end in visits_of(run):
@@ -686,7 +736,7 @@ def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
     for own in grouped(arms, kind).values():
         default = min(own, key=lambda x: (x.settings["exp_name"] != "fine-tuning", x.is_imported))
         for b in [run for run in own if run.name in chosen] or [default]:
-            pairs += [(a, b) for a in own if a is not b]
+            pairs += [(a, b) for a in own if a is not b and not a.is_beside]
     return pairs
 
 
@@ -1062,7 +1112,7 @@ METHODS = {"ewc": "EWC", "l2": "L2", "shrink_perturb": "shrink and perturb"}
 def short(name: str) -> str:
     """An environment or an arm, as a figure or a table shows it."""
     name = {"all": "all tasks", **METHODS}.get(name, name)
-    return re.sub(r"(?<!\S)MiniGrid-|-v0(?!\S)", "", name)
+    return re.sub(r"(?<!\S)MiniGrid-|-v0(?![^\s@])", "", name)
 
 
 def styles_of(runs: list[Run]) -> dict[str, Row]:
@@ -1159,12 +1209,21 @@ def domains_figure(runs: list[Run], evals: DataFrame) -> Figure:
     return with_legend(figure, runs, evals, INTERVALS)
 
 
+def overall(run: Run) -> DataFrame:
+    """The rows whose mean at a step is the run's return over its tasks."""
+    if not run.is_stream:
+        return gather([run], "evals")
+    means = DataFrame(surveyed(run, "return").items(), columns=["step", "return"])
+    return means.assign(arm=run.arm, seed=run.seed, env_id="all")
+
+
 def sequence_figure(runs: list[Run], width: float) -> Figure:
     figure, (ax,) = facets([""], 1, 2)
     figure.set_figwidth(width)
     longest = max(runs, key=lambda run: (len(run.tasks), run.total))
-    evals = gather([run for run in runs if set(run.cycle) == set(longest.cycle)], "evals")
-    bands(ax, runs, evals, "return", "mean return over the tasks")
+    alike = [run for run in runs if set(run.cycle) == set(longest.cycle) and "evals" in run.logs]
+    evals = pd.concat(map(overall, alike))
+    bands(ax, runs, evals, "return", f"mean return over the tasks{' met' * longest.is_stream}")
     for visit in visits_of(longest)[1:]:
         ax.axvline(longest.steps[visit.start], color="0.85", linewidth=0.6, zorder=0)
     ax.margins(x=0)
@@ -1309,7 +1368,7 @@ def figures(runs: list[Run], args: Args) -> Iterator[tuple[str, Figure]]:
     switching = [run for run in runs if run.is_sequence]
     if any("evals" in run.logs and len(run.tasks) > 1 for run in runs):
         yield "sequence", sequence_figure(runs, COLUMN if args.width == "column" else PAGE)
-    if len(evals := gather(runs, "evals")):
+    if len(evals := gather([x for x in runs if not (x.is_stream and x.is_sequence)], "evals")):
         yield f"{kind}s", (domains_figure if kind == "domain" else tasks_figure)(runs, evals)
     if len(effects := task_effects(runs)):
         yield "effects", effects_figure(switching, effects)
@@ -1370,7 +1429,9 @@ Otherwise the runs leave the question **undecided**."""
 SCORES = """Mean ± SD over seeds. **Bold** is the best arm, and *italics* are those that these seeds
 cannot tell from it. An agent that learns nothing also loses and forgets nothing."""
 SEQUENCE = """Means over the tasks, marked as the scores are. Forward transfer is 0 if a task is
-learned as fast as it is alone, and 1 if it is solved from the start. Minutes are of CPU time."""
+learned as fast as it is alone, and 1 if it is solved from the start; a stream's is in success.
+An arm stores its weights and buffers. Minutes are of CPU time."""
+TOLD = ["nothing", "the switches", "the task, in training", "the task, in tests too"]
 SPREAD = "A p below 0.05 (Brown-Forsythe's) says that the two SDs differ. It takes about ten seeds."
 BEST = "\x01"  # these begin a cell that is to be marked
 TIED = "\x02"
@@ -1478,12 +1539,26 @@ def score_table(runs: list[Run], primary: Sequence[str]) -> DataFrame:
     return DataFrame(rows).drop(columns="Minutes", errors="ignore").fillna("-")
 
 
+def needs_of(run: Run) -> Row:
+    """What a method keeps, and the most that its script's docstring says it is told."""
+    told = ["nothing", *run.config.get("told", [])]
+    most = max(told, key=lambda words: TOLD.index(words) if words in TOLD else len(TOLD))
+    if run.config.get("release") == "edited" and most != TOLD[-1]:
+        most = f"{most}, at least" if len(told) > 1 else "-"
+    stored = f"{run.config['stored']:,} B" if "stored" in run.config else "-"
+    return {"Stores": stored, "Told": most if "told" in run.config else "-"}
+
+
 def sequence_table(runs: list[Run]) -> DataFrame:
     """A row for each arm over all its tasks, and one for each set of references."""
-    columns = {"final_performance": "Final return", "success_final_performance": "Final success"}
-    columns |= {"forgetting": "Forgetting", "forward_transfer": "Forward transfer"}
     runs = [run for run in runs if run.is_sequence]
+    transfer = "success_forward_transfer" if runs[0].is_stream else "forward_transfer"
+    columns = {"lifetime_return": "Lifetime return", "final_performance": "Final return"}
+    columns |= {"success_final_performance": "Final success", "forgetting": "Forgetting"}
+    columns |= {transfer: "Forward transfer"}
     rows = arm_rows(runs, score_runs(runs).query("env_id == 'all'"), columns)
+    needs = {short(run.arm): needs_of(run) for run in runs}
+    rows = [row | needs[row["Arm"]] for row in rows]
 
     whole = [run.references for run in runs if set(run.references) == set(run.cycle)]
     for references in {frozenset(x[0].name for x in own.values()): own for own in whole}.values():
@@ -1493,7 +1568,9 @@ def sequence_table(runs: list[Run]) -> DataFrame:
         row = {columns[name]: mean_and_sd(values) for name, values in seeds.groupby("metric")}
         name = f"{alone[0].settings['exp_name']}: each task by itself"
         rows.append({"Arm": name, "Seeds": str(len(seeds) // 2)} | row)
-    return DataFrame(rows, dtype=object).replace({"Minutes": {"nan": "-"}}).fillna("-")
+    table = DataFrame(rows, dtype=object).replace({"Minutes": {"nan": "-"}}).fillna("-")
+    last = [*columns.values(), "Stores", "Told", "Minutes"]
+    return table[sorted(table, key=lambda name: last.index(name) if name in last else -1)]
 
 
 def iqm_table(runs: list[Run]) -> DataFrame:
@@ -1677,7 +1754,9 @@ def write_report(out: Path, files: dict[str, bytes]) -> None:
 # ==== From Python, and from the command line ======================================================
 def open_runs(args: Args, say: Callable[[str], None]) -> tuple[list[Run], list[Run], list[LeftOut]]:
     """The runs of the chosen arms, all that were read, and those that were left out."""
-    found, left_out = read_runs(args.paths, args.until)
+    found, left_out = read_runs([*args.paths, *args.beside], args.until)
+    for run in found:
+        run.is_beside = any(Path(run.path).is_relative_to(x.expanduser()) for x in args.beside)
     name_arms(found, args.pool if found else ())
     runs = without_repeats(found, left_out)
     for path, reason in left_out:

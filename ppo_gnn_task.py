@@ -1,4 +1,4 @@
-# Checksum of the release: plain f4d4db3d
+# Checksum of the release: plain 4c15fa90
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "torch-geometric>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
@@ -919,7 +919,7 @@ def start_from(folder: Path, agent: Agent) -> dict[str, Any]:
     load_weights(agent, weights | memories, folder)
     sha256 = hashlib.sha256((folder / "checkpoint.pt").read_bytes()).hexdigest()
     config = json.loads((folder / "config.json").read_bytes())
-    return config | {"path": str(folder.absolute()), "sha256": sha256, "step": saved["step"]}
+    return config | {"sha256": sha256, "step": saved["step"]}
 
 
 def own_files(args: Args) -> dict[str, str]:
@@ -934,9 +934,9 @@ def own_files(args: Args) -> dict[str, str]:
     paths = {os.path.abspath(x) for x in read if isinstance(x, str | Path)}
     paths = {re.sub(r"__pycache__.(\w+)\..*", r"\1.py", path) for path in paths}
 
-    ours = [os.path.dirname(os.__file__), args.run_dir or SCRIPT, SCRIPT, __file__]
+    ours = [os.path.dirname(os.__file__), args.run_dir, args.init_from, SCRIPT, __file__]
     ours += [x for name in PACKAGES for x in getattr(sys.modules.get(name), "__path__", [])]
-    prefixes = tuple(os.path.abspath(path) + os.sep for path in ours)
+    prefixes = tuple(os.path.abspath(path) + os.sep for path in ours if path)
 
     hashes = {}
     for path in sorted((x for x in paths if not (x + os.sep).startswith(prefixes)), reverse=True):
@@ -963,9 +963,8 @@ class Run:
 
         is_free = is_resumed(args) or not any(self.dir.glob("[!.]*"))
         require(is_free, f"--run-dir {self.dir} is in use; --resume continues a run")
-        source = Path(args.init_from.replace("{seed}", str(args.seed))).expanduser()
         is_due = args.init_from and not (self.dir / "checkpoint.pt").exists()
-        self.source = start_from(source, agent) if is_due else None
+        self.source = start_from(Path(args.init_from), agent) if is_due else None
         try:
             self.lock = filelock.FileLock(self.dir / ".lock", blocking=False).acquire()
         except filelock.Timeout:
@@ -1243,6 +1242,7 @@ def check_limits(args: Args) -> None:
 def check_args(args: Args) -> None:
     """Refuse what would train wrongly, round the budgets, and complete the ids."""
     check_limits(args)
+    args.init_from = os.path.expanduser(args.init_from.replace("{seed}", str(args.seed)))
     require(not args.track or util.find_spec("wandb"), "--track needs a package: pip install wandb")
     for name in ("phase_steps", "total_timesteps"):
         if extra := getattr(args, name) % args.num_envs:

@@ -8,7 +8,8 @@ from pandas import DataFrame, Series
 
 import analyze
 from claims import name_of
-from sweep.suites import ENVS, METHODS, PARTS, PARTS_STEPS, RACE, ZOO
+from sweep.suites import CONTENDERS, PARTS, PARTS_STEPS, RACE, ROOMS, ZOO
+from sweep.tiers import METHODS
 
 RACERS = ("solver", "sb3")
 

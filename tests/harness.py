@@ -20,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 ROOT = Path(__file__).resolve().parent.parent
 NAMES = ["ppo_cnn_domain", "ppo_gnn_domain", "ppo_cnn_task", "ppo_gnn_task"]
 SMALL_TASKS = ["MiniGrid-GoToDoor-5x5-v0", "MiniGrid-Empty-5x5-v0", "MiniGrid-GoToObject-6x6-N2-v0"]
+SHORT_STREAM = "--looks 2 --task-steps 64 --total-timesteps 384".split()  # after `tiny`
 
 # These two hold every block of code, and dev/test_sync.py vouches for the rest.
 TWO = ["ppo_gnn_domain", "ppo_cnn_task"]

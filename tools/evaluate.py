@@ -54,7 +54,7 @@ class Args:
     film: tuple[int, ...] = ()
     """film the episodes with these numbers, from 0"""
     graph: bool = False
-    """in films of the objects recipe, draw the nodes and the strongest edges"""
+    """in films of the recipes objects and relations, draw the nodes and the strongest edges"""
     each: Path | None = None
     """a new CSV file, which gets a row for each episode"""
     out: Path | None = None
@@ -102,8 +102,8 @@ def check_env_ids(script: Any, agent: Any, env_ids: list[str]) -> None:
             with script.make_env(flags, env_id) as env:
                 require(env.action_space == actions, f"{env_id} lacks the run's actions, {actions}")
                 view, _ = env.reset(seed=0)
-        except (gym.error.Error, ModuleNotFoundError, ValueError) as error:
-            sys.exit(f"error: {env_id}: {error}")
+        except (gym.error.Error, ModuleNotFoundError, ValueError, TypeError, SyntaxError) as error:
+            sys.exit(f"error: {env_id}: {str(error).partition(' was raised from')[0]}")
         try:
             agent(view[None])
         except (RuntimeError, IndexError) as error:
@@ -162,7 +162,7 @@ def run(args: Args) -> None:
     flags = agent.args
     layouts: Any = args.seeds or [None] * (args.episodes or flags.eval_episodes or 32)
     require(set(args.film) <= set(range(len(layouts))), f"--film needs 0 to {len(layouts) - 1}")
-    require(not args.graph or film.has_graph(script, agent), "--graph needs the objects recipe")
+    require(not args.graph or film.has_graph(script, agent), "--graph needs objects or relations")
     if args.check:
         check_files(script, flags, config)
         check_against_the_log(script, agent, args.run, step)

@@ -4,8 +4,12 @@ A suite of tools/sweep/suites.py:
     python tools/reproduce.py paper
 Your own script, with its flags:
     python tools/reproduce.py --script mine.py --seeds 1-10 -- --heads 4
-Your own script on the sequence of tasks, beside the published methods:
+Your own script on the tier `sequence` or `stream`, beside the published methods:
     python tools/reproduce.py sequence --script mine.py
+The same on tasks of your own, with the references that they need:
+    python tools/reproduce.py sequence --script mine.py -- --env-ids A-v0 B-v0 --task-steps 20000
+One of its flags, tuned as ours were:
+    python tools/reproduce.py sequence --script mine.py --tune my-coef=0.1,1,10
 Every combination of some flags' values:
     python tools/reproduce.py --script mine.py --grid gamma=0.9,0.99 --grid norm-adv=true,false
 As a Slurm job array:
@@ -26,18 +30,15 @@ import sys
 from pathlib import Path
 
 import recipe
-from sweep import failures, pack, progress, reuse
+from sweep import failures, pack, progress, reuse, tiers, tune
+from sweep.entry import Entry
 from sweep.grid import clash, parse_axis
 from sweep.launch import Job, default_workers, run_locally, run_on_slurm, slurm_logs
 from sweep.plan import Plan, make_plan, write_snapshots
-from sweep.suites import SEQUENCE_FLAGS, SUITES, Entry, analysis_flags, design_of
+from sweep.suites import SUITES, analysis_flags, design_of
 
 TOOLS = Path(__file__).resolve().parent
 ROOT = TOOLS.parent
-PUBLISHED_SEQUENCE = [  # in a checkout, or installed
-    *ROOT.glob("docs/results/sequence/runs.zip"),
-    *TOOLS.glob("sequence/runs.zip"),
-]
 sys.path.append(str(ROOT))  # for analyze.py
 MAX_RUNS = 10_000
 MAX_SEED = 2**32 - 1
@@ -94,6 +95,19 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FLAG=A,B",
         help="run each of these values; repeat it for every combination",
     )
+    add(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="ARM",
+        help="on a tier, also hold --script against this method, trained if need be; repeatable",
+    )
+    add(
+        "--tune",
+        type=parse_axis,
+        metavar="FLAG=A,B",
+        help="on a tier, try these values of --script on the tuning tasks and seeds",
+    )
     add("--out", type=user_path, help="folder for the runs and the report (default: runs/SUITE)")
     add(
         "--pack",
@@ -120,14 +134,14 @@ def complaint(args: argparse.Namespace) -> str | None:
         return f"--partition {args.partition!r} is not a partition's name"
     if args.pack and args.pack.suffix != ".zip":
         return f"--pack needs a name that ends in .zip, not {args.pack}"
-    labels = list(dict.fromkeys(entry.label for entry in SUITES.get(args.suite, [])))
+    labels = list(dict.fromkeys(entry.label for entry in args.entries))
     if unknown := set(args.only or ()) - set(labels):
         known = ", ".join(labels) or "none in a sweep"
         return f"--only {min(unknown)} is not one of the suite's entries: {known}"
 
     runs = len(args.seeds)
     if args.suite:
-        runs *= sum(len(entry.encoders) for entry in args.entries)
+        runs *= sum(len(entry.encoders) for entry in args.entries if is_chosen(args, entry))
     runs *= math.prod(len(axis.values) for axis in args.grid)
     if runs > MAX_RUNS:
         return f"that makes {runs:,} runs; the limit is {MAX_RUNS:,} runs at a time"
@@ -138,17 +152,43 @@ def complaint(args: argparse.Namespace) -> str | None:
     return clash(args.grid, args.flags)
 
 
-def chosen_entries(args: argparse.Namespace) -> list[Entry]:
-    entries = SUITES.get(args.suite, [])
-    return [entry for entry in entries if not args.only or entry.label in args.only]
+def is_chosen(args: argparse.Namespace, entry: Entry) -> bool:
+    return not args.only or entry.label in args.only
 
 
-def join_the_sequence(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    """A sweep with the suite's flags, whose report takes in the published runs."""
-    if args.suite != "sequence":
-        parser.error(f"--script goes with the suite `sequence` or with none, not with {args.suite}")
-    args.flags = [*SEQUENCE_FLAGS.split(), *args.flags]
-    args.published = [*map(str, PUBLISHED_SEQUENCE), *analysis_flags("sequence")]
+def published_runs(tier: str) -> list[Path]:
+    """In a checkout, or installed."""
+    return [*ROOT.glob(f"docs/results/{tier}/runs.zip"), *TOOLS.glob(f"{tier}/runs.zip")]
+
+
+def join_a_tier(args: argparse.Namespace) -> None:
+    """The user's flags may change the schedule. Their script gets it, and references on it."""
+    tier = tiers.TIERS[args.suite]
+    schedule, args.flags = tiers.split_flags(tier.schedule, args.flags)
+    is_ours = schedule.flags() == tier.schedule.flags()
+    args.entries = tiers.entries_of(tier, schedule)
+    args.out = args.out or (None if is_ours or args.script else Path("runs", f"own-{args.suite}"))
+    if not args.script:
+        return
+
+    if unknown := set(args.baseline) - set(tier.arms):
+        raise ValueError(f"--baseline {min(unknown)} is none of {', '.join(tier.arms)}")
+    if ("def due_conditions" in recipe.read(args.script)) != (args.suite == "stream"):
+        raise ValueError("the tier `stream`, and no other, takes a script with the recipe `stream`")
+    baselines = list(dict.fromkeys(["fine-tuning", *args.baseline, *[tier.best] * is_ours]))
+    args.entries = [] if is_ours or args.tune else tiers.entries_of(tier, schedule, baselines)
+    args.report_flags = analysis_flags(args.suite, baselines)
+    for path in published_runs(args.suite) if is_ours else []:
+        args.report_flags += ["--beside", str(path)]
+    if args.tune:
+        schedule = tiers.tuning_schedule(schedule)
+        args.grid = [args.tune]
+        args.measure = tier.measure
+        args.report_flags = ["--primary", tier.measure]
+    args.flags = [*shlex.split(schedule.flags()), *args.flags]
+    if args.tune or not is_ours or args.suite != "sequence":  # a report takes in its whole folder
+        kind = "tuning" if args.tune else args.suite if is_ours else f"own-{args.suite}"
+        args.out = args.out or Path("runs", f"{args.script.stem}-{kind}")
     args.suite = None
 
 
@@ -161,14 +201,25 @@ def parse_args() -> argparse.Namespace:
     args.resume_edited = args.resume_edited or "--resume-edited" in argv  # it renames no folder
     if not args.suite and not args.script:
         parser.error("name a suite, or give --script")
-    args.seeds = args.seeds or design_of(args.suite).planned_seeds()
-    args.published = []
-    if args.suite and args.script:
-        join_the_sequence(parser, args)
-    args.entries = chosen_entries(args)
+    if args.suite and args.script and args.suite not in tiers.TIERS:
+        parser.error(f"--script goes with `sequence`, `stream` or no suite, not with {args.suite}")
+    if (args.tune or args.baseline) and not (args.suite and args.script):
+        parser.error("--tune and --baseline need `sequence` or `stream`, and --script")
+    if args.tune and args.grid:
+        parser.error("--tune takes one flag, and no --grid")
+
+    args.seeds = args.seeds or design_of("tuning" if args.tune else args.suite).planned_seeds()
+    args.entries = SUITES.get(args.suite, [])
+    args.report_flags = []
+    if args.suite in tiers.TIERS:
+        try:
+            join_a_tier(args)
+        except (OSError, ValueError, argparse.ArgumentError) as error:
+            parser.error(str(error))
     args.out = args.out or Path("runs", args.suite or args.script.stem)
     if problem := complaint(args):
         parser.error(problem)
+    args.entries = [entry for entry in args.entries if is_chosen(args, entry)]
     return args
 
 
@@ -196,14 +247,14 @@ def unpacked(args: argparse.Namespace, jobs: list[Job]) -> list[Job]:
 def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
     held = pack.held(args.pack) if args.pack else set()  # those are read from the zip alone
     paths = [args.out]
-    if args.suite and plan.has_strangers:  # they are no part of this suite, whatever their names
+    if (args.suite or args.entries) and plan.has_strangers:  # they are no part of this study
         runs = [job.run_dir for job in plan.jobs]
         paths = [args.pack / run.name if run.name in held else run for run in runs]
         paths = [path for path in paths if path.name in held or path.exists() or args.dry_run]
     elif args.pack and (args.pack.exists() or args.dry_run):
         folders = sorted(config.parent for config in args.out.rglob("config.json"))
         paths = [args.pack, *(folder for folder in folders if folder.name not in held)]
-    command = [sys.executable, ROOT / "analyze.py", *paths, *args.published]
+    command = [sys.executable, ROOT / "analyze.py", *paths, *args.report_flags]
     command += ["--out", args.out / "report"]
     is_whole = not (args.only or args.flags or args.grid)  # a part may lack an arm or a score
     if args.suite and is_whole:
@@ -226,6 +277,13 @@ def is_outdated(job: Job) -> bool:
     return bool(config.get("edits") or reuse.changed_files(config))
 
 
+def tuned_runs(args: argparse.Namespace, plan: Plan) -> dict[str, list[Path]]:
+    """The runs of each value. A plan has the values in turn, seed by seed."""
+    held = pack.held(args.pack) if args.pack else set()
+    runs = [args.pack / x.run_dir.name if x.run_dir.name in held else x.run_dir for x in plan.jobs]
+    return {value: runs[i :: len(args.tune.values)] for i, value in enumerate(args.tune.values)}
+
+
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     """Trains and analyses. Returns what went wrong, or else the analysis's exit status."""
     jobs = unpacked(args, plan.jobs)
@@ -243,6 +301,8 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     status = 1
     if skipped or any(job.finished for job in jobs):
         status = subprocess.run(analysis_command(args, plan)).returncode
+    if args.tune and all(job.finished for job in jobs):
+        print(tune.advice(args.tune, tuned_runs(args, plan), args.measure))
     if reused:
         print(f"{reused} of the {len(plan.jobs)} runs were reused, not trained now.")
     if outdated := [job for job in todo if is_outdated(job)]:

@@ -75,9 +75,9 @@ def test_the_report_leads_with_the_table_and_compares_only_the_methods(tmp_path)
 
     lines = result.text.split("\n\n")[2].splitlines()[2:]
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
-        ["fine", "1", "0.550", "0.000", "0.600", "0.375", "2.5"],
-        ["mine", "1", "0.550", "0.000", "0.600", "-", "-"],
-        ["alone: each task by itself", "2", "0.550 ± 0.071", "0.000 ± 0.000", "-", "-", "-"],
+        ["fine", "1", "0.550", "0.000", "0.600", "0.375", "-", "-", "2.5"],
+        ["mine", "1", "0.550", "0.000", "0.600", "-", "-", "-", "-"],
+        ["alone: each task by itself", "2", "0.550 ± 0.071", "0.000 ± 0.000", *"-----"],
     ]
     assert "mine has no forward transfer" in result.text
     assert set(result.comparisons["arm_a"] + " " + result.comparisons["arm_b"]) == {"mine fine"}

@@ -55,11 +55,14 @@ def then_stop(parse):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_documented_command_is_accepted(command, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr("sys.argv", shlex.split(command.replace(OWN_ROOM, "MiniGrid-Empty-5x5-v0")))
     name = Path(shlex.split(command)[0].replace("my_idea", "ppo_gnn_task"))
     if variant := re.fullmatch(rf"({'|'.join(NAMES)})_(\w+)", name.stem):
-        names = "+".join(re.findall("|".join(sorted(recipe.RECIPES, key=len)[::-1]), variant[2]))
-        name.write_text(recipe.apply(names, ROOT / f"{variant[1]}.py"))
+        parts = re.findall(f"(?:no_)?(?:{'|'.join(sorted(recipe.RECIPES)[::-1])})", variant[2])
+        names = "+".join(part for part in parts if part in recipe.RECIPES)
+        without = [part.removeprefix("no_") for part in parts if part not in recipe.RECIPES]
+        name.write_text(recipe.apply(names, ROOT / f"{variant[1]}.py", without))
     module = load(name.resolve() if variant else ROOT / name)
     if hasattr(module, "check_args"):
         monkeypatch.setattr(module, "check_args", then_stop(module.check_args))

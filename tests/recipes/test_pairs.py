@@ -7,19 +7,28 @@ import pytest
 import recipe
 from harness import ROOT, run, tiny, warnings_of
 
-ENCODERS = {"attention", "edge_index", "objects", "cells", "projections", "small_cnn"}
+ENCODERS = {"attention", "edge_index", "objects", "cells", "projections", "small_cnn", "relations"}
 SINGLE_VIEWS = {"ewc", "replay", "reservoir", "self_imitation"}
+AT_SWITCHES = {"ewc", "l2", "replay", "reservoir", "shrink_perturb"}
+TASK_ONLY = {"ewc", "l2", "replay", "reservoir", "stream", "joint", "task_id"}
+CLASHES = {
+    "pixels": {"rare_rewards", "task_id"},
+    "memory": SINGLE_VIEWS | {"task_id"},
+    "joint": AT_SWITCHES | {"packnet"},
+    "packnet": AT_SWITCHES,
+    "random_looks": TASK_ONLY,
+}
 
 
 def is_refused(names):
     parts = {*names, *(part for name in names for part in recipe.included(name))}
-    two_inputs = {"pixels", "rare_rewards"} <= parts
-    forgets_its_memory = "memory" in parts and parts & SINGLE_VIEWS
-    return len(parts & ENCODERS) > 1 or two_inputs or forgets_its_memory
+    clashes = any(name in parts and parts & others for name, others in CLASHES.items())
+    return len(parts & ENCODERS) > 1 or clashes
 
 
 def base_of(names):
-    return ROOT / ("ppo_cnn_task.py" if "small_cnn" in names else "ppo_gnn_task.py")
+    encoder = "cnn" if "small_cnn" in names else "gnn"
+    return ROOT / f"ppo_{encoder}_{'domain' if 'random_looks' in names else 'task'}.py"
 
 
 def groups():
@@ -48,5 +57,6 @@ def test_what_does_not_combine_is_refused_by_name():
 def test_all_others_train_together(tmp_path, names):
     path = tmp_path / base_of(names).name
     path.write_text(recipe.apply(names, base_of(names)))
-    result = run(path, *tiny(path), *"--phase-steps 32 --total-timesteps 64".split())
+    short = "--looks 1 --task-steps 32 --total-timesteps 96".split() * ("stream" in names)
+    result = run(path, *tiny(path), *"--phase-steps 32 --total-timesteps 64".split(), *short)
     assert result.code == 0 and not warnings_of(result), result.err

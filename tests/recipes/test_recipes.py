@@ -21,6 +21,7 @@ from faults import at, kill
 from harness import (
     NAMES,
     ROOT,
+    SHORT_STREAM,
     assert_same_run,
     load,
     run,
@@ -32,7 +33,7 @@ from harness import (
     weights,
 )
 from samples import gradients, random_views, rollout
-from sweep import suites
+from sweep import tiers
 
 FITS = {
     "replay": "task",
@@ -57,6 +58,13 @@ FITS = {
     "zero_mean_bonus": "ppo",
     "projections": "gnn",
     "solver": "gnn",
+    "no_ids": "ppo",
+    "relations": "gnn",
+    "random_looks": "domain",
+    "stream": "task",
+    "joint": "task",
+    "task_id": "task",
+    "packnet": "task",
 }
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 
@@ -92,12 +100,13 @@ def test_variants_keep_the_scripts_style(tmp_path, command):
 @pytest.mark.parametrize("name", recipe.RECIPES)
 def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name):
     variant = make(name, bases(name)[-1])
-    whole = train(variant, tmp_path / "whole")
+    flags = [*tiny(variant), *SHORT_STREAM * (name == "stream")]
+    whole = train(variant, tmp_path / "whole", *flags)
     assert not warnings_of(whole) and "reuses no" not in whole.out  # the first ratio is 1
 
-    cut = run(variant, *tiny(variant), "--run-dir", tmp_path / "cut", prepare=at("update", 6, kill))
+    cut = run(variant, *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 6, kill))
     assert cut.code < 0
-    train(variant, tmp_path / "cut", "--resume")
+    train(variant, tmp_path / "cut", *flags, "--resume")
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
@@ -119,6 +128,9 @@ def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name):
         ("idle_mask", "mask_floor", 0),
         ("self_imitation", "imitation_size", 0),
         ("touch_bonus", "touch_coef", -1),
+        ("relations", "max_nodes", 4),
+        ("stream", "looks", 0),
+        ("packnet", "packnet_at", 2),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(make, name, flag, value):
@@ -237,14 +249,14 @@ def test_the_fisher_matrix_is_that_of_a_plain_loop_with_unit_trace(make):
     assert agent.elastic.fisher.sum() == pytest.approx(0.75, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", suites.METHODS)
+@pytest.mark.parametrize("name", tiers.METHODS)
 def test_a_methods_default_is_that_of_its_published_row(make, name):
-    method = suites.METHODS[name]
+    method = tiers.METHODS[name]
     default = getattr(make(name, "ppo_cnn_task").Args, method.flag[2:].replace("-", "_"))
     assert default == method.chosen
 
 
-@pytest.mark.parametrize("name", [*suites.METHODS, "idle_mask"])
+@pytest.mark.parametrize("name", [*tiers.METHODS, "idle_mask"])
 def test_a_method_fits_a_network_that_is_frozen_in_part_and_has_grown(make, tmp_path, name):
     source = Path(make(name, "ppo_cnn_task").__file__).read_text()
     end = "\n    def forward(self, views: Tensor | Array)"

@@ -38,7 +38,7 @@ def test_a_whole_grid_of_the_views_size_trains(on, tmp_path):
     ("words", "cause"),
     [
         ("Whole7 --features onehot", "--features"),
-        ("Type13", "shows type 13, which MiniGrid's tables lack"),
+        ("Type13", "shows type 13, beyond MiniGrid's tables"),
         ("State9", "shows state 9"),
         *(
             (name, "view of ids")

@@ -57,9 +57,10 @@ def causes(message):
         ("cells", 18),
         ("zoo", 95),
         ("parts", 45),
-        ("encoders", 120),
-        ("tuning --seeds 2", 15),
-        ("sequence", 110),
+        ("encoders", 200),
+        ("tuning --seeds 2", 18),
+        ("sequence", 150),
+        ("stream", 145),
         ("precision", 20),
         ("smoke", 8),
     ],
@@ -67,6 +68,7 @@ def causes(message):
 def test_a_dry_run_prints_valid_commands_and_writes_nothing(
     command, capsys, monkeypatch, suite, count
 ):
+    monkeypatch.syspath_prepend(ROOT)  # for envs/
     command(f"{suite} --dry-run")
     *runs, analysis = map(shlex.split, capsys.readouterr().out.splitlines())
     assert len({run[-2] for run in runs}) == count
@@ -90,18 +92,6 @@ def test_a_whole_suite_is_analysed_by_its_fixed_measures(command, capsys, more, 
     command(f"graphs --dry-run {more}")
     fixed = "--primary area --baseline none-flatten --baseline none-mean\n"
     assert capsys.readouterr().out.endswith(fixed) == is_fixed
-
-
-def test_a_script_joins_the_published_sequence(command, capsys):
-    command("sequence --script mine.py --dry-run -- --gamma 0.9")
-    *runs, analysis = capsys.readouterr().out.splitlines()
-    assert len(runs) == 10
-    assert all(f"mine.py {suites.SEQUENCE_FLAGS} --gamma 0.9 --seed" in run for run in runs)
-    assert f"runs/mine {ROOT}/docs/results/sequence/runs.zip" in analysis
-    assert "--baseline fine-tuning" in analysis
-
-    assert command("paper --script mine.py") == 2
-    assert "not with paper" in capsys.readouterr().err
 
 
 def test_only_a_run_that_was_trained_in_one_go_gets_its_minutes(command):

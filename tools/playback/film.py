@@ -29,7 +29,7 @@ class Graph(NamedTuple):
 
 
 def has_graph(script: Any, agent: Any) -> bool:
-    """Whether its encoder is that of the objects recipe."""
+    """Whether its encoder is that of the recipe objects, or of relations."""
     return hasattr(script, "memberships") and hasattr(agent.encoder, "graph_layer")
 
 

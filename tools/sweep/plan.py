@@ -3,15 +3,16 @@
 import argparse
 import hashlib
 import itertools
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import recipe
 from sweep import pack, reuse
+from sweep.entry import Entry
 from sweep.grid import combinations
 from sweep.launch import Job
-from sweep.suites import Entry
 from variants.stamp import release_of
 
 
@@ -55,11 +56,12 @@ def suite_variants(args: argparse.Namespace, entry: Entry, original: Path) -> It
         source = recipe.apply(entry.recipe, original, entry.without).encode()
     script, source = suite_snapshot(args.out / "scripts" / f"{stem}.py", source)
 
-    for combination in combinations(args.grid):
+    is_reference = bool(args.script)  # then the flags and the grid are for that script alone
+    for combination in combinations([] if is_reference else args.grid):
         name = folder_name(stem, entry.label, combination.label)
-        if extra := [*args.flags, *combination.flags]:
+        if extra := [] if is_reference else [*args.flags, *combination.flags]:
             name += f"-{fingerprint(extra)}"
-        yield Variant(name, [*entry.flags.split(), *extra], script, source)
+        yield Variant(name, [*shlex.split(entry.flags), *extra], script, source)
 
 
 def sweep_variants(args: argparse.Namespace) -> Iterator[Variant]:

@@ -1,5 +1,6 @@
 """Whether a run that exists is the one that is planned. Its code, flags and files say so."""
 
+import argparse
 import hashlib
 import json
 import os
@@ -92,7 +93,7 @@ def has_flags(config: Config, wanted: dict[str, Any]) -> bool:
 
     saved = analyze.BEFORE_THE_FLAG | config.get("args", {})
     has_shortcuts = [flags.get("shortcuts") is not False for flags in (saved, wanted)]
-    names = wanted.keys() - {*FREE_FLAGS, "shortcuts", "seed"}
+    names = wanted.keys() - {*FREE_FLAGS, "shortcuts", "seed", "init_from"}
     return len(set(has_shortcuts)) == 1 and all(saved.get(x) == wanted[x] for x in names)
 
 
@@ -104,6 +105,17 @@ def has_files(config: Config, first_files: dict[str, str], folder: Path) -> bool
     return is_alike and set(changed_files(config)) <= set(config["first_files"])
 
 
+def has_source(config: Config, job: Job, seed: int) -> bool:
+    """The weights that --init-from names, by their hash, or by their path once they are gone."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--init-from", "--init_from", default="")
+    asked = parser.parse_known_args(job.flags)[0].init_from
+    folder = os.path.expanduser(asked.replace("{seed}", str(seed)))
+    if folder and (sha256 := hash_of(Path(folder, "checkpoint.pt"))):
+        return (config.get("source") or {}).get("sha256") == sha256
+    return config.get("args", {}).get("init_from", "") == folder
+
+
 def matches(config: Config, job: Job, source: bytes, intention: Config) -> bool:
     seed = int(job.flags[job.flags.index("--seed") + 1])
     folder = (job.original or job.script).parent
@@ -111,5 +123,6 @@ def matches(config: Config, job: Job, source: bytes, intention: Config) -> bool:
         config.get("args", {}).get("seed") == seed
         and has_code(config, source)
         and has_flags(config, intention["args"])
+        and has_source(config, job, seed)
         and has_files(config, intention["first_files"], folder)
     )

@@ -3,13 +3,11 @@
 All of it is fixed before a suite's first run. docs/results.md says how the seeds were sized.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-
-class Method(NamedTuple):
-    flag: str
-    tried: tuple[float, ...]
-    chosen: float
+from sweep.entry import Entry
+from sweep.tiers import METHODS, TIERS, entries_of, tuning_entry
 
 
 class Task(NamedTuple):
@@ -76,31 +74,7 @@ CONTENDERS = {  # each one's script, the recipes that the solver gains, and its 
     "cnn-random-looks": ("cnn", "small_cnn+random_looks", "--precision fp32"),
     "cnn-no-ids": ("cnn", "small_cnn+no_ids", "--switch-prob 0 --precision fp32"),
 }
-SEQUENCE = {  # each visit is long enough to learn its task alone
-    "MiniGrid-DoorKey-5x5-v0": 50_000,
-    "MiniGrid-LavaGapS7-v0": 50_000,
-    "MiniGrid-KeyCorridorS3R1-v0": 50_000,
-    "MiniGrid-MultiRoom-N2-S4-v0": 30_000,
-    "MiniGrid-Unlock-v0": 70_000,
-}
-METHODS = {  # a recipe's flag, the values that were tried, and the one with the best final return
-    "l2": Method("--l2-coef", (0.01, 0.1, 1), 0.01),
-    "ewc": Method("--ewc-coef", (100, 1000, 10_000), 1000),
-    "shrink_perturb": Method("--perturb", (0.02, 0.1, 0.5), 0.02),
-    "replay": Method("--replay-coef", (0.1, 1, 10), 0.1),
-    "reservoir": Method("--reservoir-coef", (0.1, 1, 10), 1),
-}
-SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
 GNN = ("gnn",)
-
-
-class Entry(NamedTuple):
-    label: str  # part of its run folders' names
-    experiment: str  # domain or task
-    flags: str = ""
-    recipe: str = ""  # applied to the script first: NAME, or NAME+NAME
-    encoders: tuple[str, ...] = ("cnn", "gnn")
-    without: tuple[str, ...] = ()  # recipes that a bundle would include
 
 
 # ==== The runs ====================================================================================
@@ -143,31 +117,6 @@ def contender(label: str, arm: str) -> Entry:
     return Entry(f"{label}-{arm}", "domain", flags, f"solver+{recipes}", (encoder,), without)
 
 
-def schedule_flags(env_ids: list[str]) -> str:
-    steps = [SEQUENCE[env_id] for env_id in env_ids]
-    flags = f"--env-ids {' '.join(env_ids)} --task-steps {' '.join(map(str, steps))}"
-    return f"{flags} --total-timesteps {sum(steps)} --phase-steps 10000 --eval-episodes 16"
-
-
-def sequence_entries() -> list[Entry]:
-    whole = f"{SEQUENCE_FLAGS} --exp-name"
-    entries = [Entry("fine-tuning", "task", f"{whole} fine-tuning", SEQUENCE_AGENT, GNN)]
-    for name, method in METHODS.items():
-        flags = f"{whole} {name} {method.flag} {method.chosen}"
-        entries.append(Entry(name, "task", flags, f"{SEQUENCE_AGENT}+{name}", GNN))
-    for env_id in SEQUENCE:
-        flags = f"{schedule_flags([env_id])} --exp-name alone"
-        entries.append(Entry(env_id.split("-")[1], "task", flags, SEQUENCE_AGENT, GNN))
-    return entries
-
-
-def tuning_entry(name: str, value: float) -> Entry:
-    """On the sequence's first three tasks."""
-    label = f"{name}-{value}"
-    flags = f"{schedule_flags(list(SEQUENCE)[:3])} --exp-name {label} {METHODS[name].flag} {value}"
-    return Entry(label, "task", flags, f"{SEQUENCE_AGENT}+{name}", GNN)
-
-
 def cells_forms(env: str) -> list[Entry]:
     flags = f"--env-id {ENVS[env]} --exp-name"
     return [
@@ -189,7 +138,6 @@ SB3 = (
     "--max-grad-norm 0.5 --norm-adv --features scaled"
 )
 CONTINUAL = f"{TASKS} --total-timesteps 420000 --observe-mission --features onehot"
-SEQUENCE_FLAGS = schedule_flags(list(SEQUENCE))
 SMOKE = "--total-timesteps 3000 --phase-steps 1000 --eval-episodes 2"
 
 SUITES = {
@@ -230,7 +178,7 @@ SUITES = {
     "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in PARTS],
     "encoders": [contender(label, arm) for label in ROOMS for arm in CONTENDERS],
     "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
-    "sequence": sequence_entries(),
+    **{name: entries_of(tier, tier.schedule) for name, tier in TIERS.items()},
     "smoke": [
         Entry("smoke", "domain", SMOKE),
         Entry("smoke", "task", SMOKE),
@@ -267,6 +215,10 @@ DESIGNS = {
         10,
         baselines=("fine-tuning",),
         primary=("final_performance", "forgetting", "forward_transfer"),
+    ),
+    "stream": Design(
+        baselines=("fine-tuning",),
+        primary=("lifetime_return", "final_performance", "forgetting"),
     ),
     "smoke": Design(2),
 }
@@ -357,11 +309,11 @@ def primary_metrics(suite: str) -> list[str]:
     return list(design_of(suite).primary or dict.fromkeys(x.metric for x in between_arms))
 
 
-def analysis_flags(suite: str) -> list[str]:
+def analysis_flags(suite: str, baselines: Sequence[str] = ()) -> list[str]:
     """What makes analyze.py judge the suite as is fixed here."""
     flags = ["--margin", str(MARGIN)]
     for metric in primary_metrics(suite):
         flags += ["--primary", metric]
-    for arm in design_of(suite).baselines:
+    for arm in baselines or design_of(suite).baselines:
         flags += ["--baseline", arm]
     return flags

@@ -1,0 +1,85 @@
+"""Arguments inside an environment's id, and --init-from."""
+
+import shutil
+
+import pytest
+import torch
+
+import analyze
+from faults import at, kill
+from harness import ROOT, assert_refused, assert_same_run, config, run, table, tiny, train, weights
+
+ROOM = "MiniGrid-Empty-8x8-v0"
+
+
+def test_an_id_passes_its_arguments_on(script):
+    world = script.make_env(script.Args(), f"{ROOM}@size=5@agent_start_pos=(2,3)").unwrapped
+    world.reset(seed=0)
+    assert (world.width, world.agent_pos) == (5, (2, 3))
+
+
+def test_two_sets_of_arguments_are_two_tasks_and_their_order_is_none(task_script, tmp_path):
+    ids = [f"{ROOM}@max_steps=3@size=5", f"{ROOM}@max_steps=4@size=5"]
+    train(task_script, tmp_path / "run", "--env-ids", *ids, "MiniGrid-Empty-8x8@size=5@max_steps=3")
+    lengths = table(tmp_path / "run", "episodes").groupby("env_id")["length"].max()
+    assert lengths.to_dict() == dict(zip(ids, [3, 4], strict=True))
+    assert set(analyze.scores(tmp_path)["env_id"]) == {*ids, "all"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("@sise=5", "sise"),
+        ("@size=open('ran','w')", "no literal"),
+        ("@size=five", "quotes"),
+        ("@size", "@size:"),
+        ("@size=1", "@size=1:"),
+    ],
+)
+def test_wrong_arguments_get_one_line(task_script, tmp_path, arguments, cause):
+    result = run(task_script, "--env-ids", ROOM + arguments, cwd=tmp_path)
+    assert_refused(result, cause)
+    assert len(result.err.splitlines()) == 1 and not list(tmp_path.iterdir())
+
+
+def test_a_run_starts_from_the_weights_alone_and_resumes_without_them(script, copy, tmp_path):
+    flags = [*tiny(script), "--init-from", copy, "--keep-checkpoints"]
+    train(script, tmp_path / "whole", *flags)
+    first = weights(tmp_path / "whole", "checkpoints/0.pt")
+    torch.testing.assert_close(first, weights(copy), rtol=0, atol=0)
+    steps = [torch.load(x / "checkpoint.pt")["optimizer"]["state"][0] for x in tmp_path.iterdir()]
+    assert steps[0]["step"] == steps[1]["step"]
+
+    assert run(script, *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 4, kill)).code
+    shutil.rmtree(copy)
+    train(script, tmp_path / "cut", *flags, "--resume")
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert config(tmp_path / "cut")["source"] == config(tmp_path / "whole")["source"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [(ROOT / "tests/fixtures/format1", "does not fit"), ("gone", "missing")]
+)
+def test_a_source_that_does_not_fit_gets_one_line(task_script, tmp_path, source, cause):
+    result = run(task_script, "--init-from", source, cwd=tmp_path)
+    assert_refused(result, cause)
+    assert len(result.err.splitlines()) == 1 and not list(tmp_path.iterdir())
+
+
+def test_matching_seeds_of_one_source_are_one_arm(task_script, tmp_path):
+    def arms(*names):
+        runs = analyze.load(*(tmp_path / name for name in names))
+        return len({run.arm for run in runs})
+
+    brief = "--total-timesteps 64 --eval-episodes 1 --seed".split()
+    for seed in 1, 2:
+        train(task_script, tmp_path / f"a{seed}", *brief, seed)
+        train(
+            task_script, tmp_path / f"own{seed}", *brief, seed, "--init-from", tmp_path / "a{seed}"
+        )
+    train(task_script, tmp_path / "first2", *brief, 2, "--init-from", tmp_path / "a1")
+    train(task_script, tmp_path / "b2", *brief, 2, "--gamma", 0.5)
+    train(task_script, tmp_path / "other2", *brief, 2, "--init-from", tmp_path / "b2")
+
+    assert arms("own1", "own2") == arms("own1", "first2") == 1
+    assert arms("own1", "a2") == arms("own1", "other2") == arms("own2", "first2") == 2

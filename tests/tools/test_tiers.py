@@ -1,0 +1,134 @@
+"""A user's script, schedule and tuning on the benchmark's tiers."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+import analyze
+import recipe
+import reproduce
+from harness import ROOT
+from madeup import edit_config, report, task_run
+from studies import launcher
+from sweep import reuse, tiers, tune
+from sweep.grid import parse_axis
+from sweep.launch import Job
+
+OWN = "--env-ids A-v0 B-v0@size=5 --task-steps 20000 30000"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    return launcher(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def planned(command, capsys):
+    """From a command line to the command of each run, and that of the analysis."""
+
+    def call(line):
+        assert not command(f"--dry-run {line}")
+        *runs, analysis = capsys.readouterr().out.splitlines()
+        return runs, analysis
+
+    return call
+
+
+@pytest.mark.parametrize(("name", "seeds"), [("sequence", 10), ("stream", 5)])
+def test_a_script_joins_the_published_runs(planned, name, seeds):
+    tier = tiers.TIERS[name]
+    if name == "stream":
+        Path("mine.py").write_text(recipe.apply("stream", ROOT / "ppo_gnn_task.py"))
+    runs, analysis = planned(f"{name} --script mine.py -- --gamma 0.9")
+    assert len(runs) == seeds
+    assert all(f"mine.py {tier.schedule.flags()} --gamma 0.9 --seed" in run for run in runs)
+    assert f"--beside {ROOT}/docs/results/{name}/runs.zip" in analysis
+    assert f"--baseline fine-tuning --baseline {tier.best}" in analysis
+
+
+@pytest.mark.parametrize("name", tiers.TIERS)
+def test_the_best_published_arm_is_the_one_that_a_script_meets(name):
+    tier = tiers.TIERS[name]
+    scores = analyze.scores(*reproduce.published_runs(name))
+    own = scores.query("env_id == 'all' and metric == @tier.measure and arm in @tier.arms.keys()")
+    assert own.groupby("arm")["value"].mean().drop("joint").idxmax() == tier.best
+
+
+def test_a_sequence_of_ones_own_gets_its_references(planned):
+    runs, analysis = planned(f"sequence --script mine.py --baseline ewc --seeds 1 -- {OWN} --x 1")
+    mine, fine, ewc, first, second = runs
+    assert all(f"{OWN} --total-timesteps 50000" in run for run in (mine, fine, ewc))
+    assert ["--x 1" in run for run in runs] == [True] + [False] * 4
+    assert "--env-ids A-v0 --task-steps 20000 --total-timesteps 20000" in first
+    assert "--env-ids B-v0@size=5 --task-steps 30000 --total-timesteps 30000" in second
+    assert "runs.zip" not in analysis and "--baseline fine-tuning --baseline ewc" in analysis
+
+
+def test_without_a_script_the_runs_alone_stay_alone(planned):
+    runs, _ = planned(f"sequence --seeds 1 -- {OWN}")
+    assert all(run.count("--env-ids") == 1 for run in runs)
+    assert sum(OWN in run for run in runs) == len(tiers.SEQUENCE_ARMS) == len(runs) - 2
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("paper --script mine.py", "not with paper"),
+        ("sequence -- --env-ids A-v0", "need --task-steps"),
+        ("sequence -- --task-steps 1 2", "one for each"),
+        ("sequence -- --task-steps many", "many"),
+        ("sequence --script mine.py --baseline best", "none of fine-tuning"),
+        ("stream --script mine.py", "the recipe `stream`"),
+        ("sequence --tune x=1,2", "--script"),
+    ],
+)
+def test_bad_input(command, capsys, line, cause):
+    assert command(line) == 2 and cause in capsys.readouterr().err
+
+
+def test_a_flag_is_tuned_on_the_tasks_and_seeds_of_ours(planned):
+    runs, _ = planned("sequence --script mine.py --tune my-coef=1,10")
+    ours = tiers.tuning_entry("ewc", 1).flags.partition(" --exp-name")[0]
+    tried = [run.partition(f"{ours} ")[2].partition(" --run-dir")[0] for run in runs]
+    assert tried == [f"--my-coef {x} --seed {seed}" for seed in (101, 102) for x in (1, 10)]
+
+
+@pytest.mark.parametrize(("best", "is_edge"), [("0.1", True), ("1", False), ("1e1", True)])
+def test_tuning_names_the_best_value_and_warns_at_an_edge(tmp_path, best, is_edge):
+    axis = parse_axis("coef=1,1e1,0.1")
+    curves = {x: {"A": [0, 0.9, 0.5], "B": [0, 0.9, 0.2 + 0.4 * (x == best)]} for x in axis.values}
+    folders = {x: [task_run(tmp_path, scores=curves[x], coef=x)] for x in axis.values}
+    text = tune.advice(axis, folders, "final_performance")
+    assert f"best: --coef {best}" in text and f"{best}: 0.550" in text
+    assert ("edge" in text) == is_edge
+
+
+def test_published_arms_get_no_verdicts_of_their_own(tmp_path):
+    for name in "fine-tuning", "replay", "ewc":
+        task_run(tmp_path / "published", name)
+    task_run(tmp_path / "trial", "mine")
+    flags = "--beside", tmp_path / "published", "--baseline", "fine-tuning", "--baseline", "replay"
+    result = report(tmp_path / "trial", *flags)
+    pairs = set(result.comparisons["arm_a"] + " " + result.comparisons["arm_b"])
+    assert pairs == {"mine fine-tuning", "mine replay"} and "ewc" in set(result.scores["arm"])
+
+
+def test_a_sweep_reuses_a_run_only_if_it_began_with_the_same_weights(tmp_path):
+    source = tmp_path / "seed3"
+    source.mkdir()
+    (source / "checkpoint.pt").write_text("weights")
+    folder = task_run(tmp_path / "runs", init_from=str(source))
+    edit_config(folder, source={"sha256": reuse.hash_of(source / "checkpoint.pt")})
+    config = json.loads((folder / "config.json").read_text())
+
+    def matches(flags):
+        return reuse.has_source(config, Job(Path("x.py"), shlex.split(flags), folder), 3)
+
+    asked = f"--init-from {tmp_path}/seed{{seed}}"
+    assert matches(asked) and not matches("")
+    (source / "checkpoint.pt").write_text("others")
+    assert not matches(asked)
+    (source / "checkpoint.pt").unlink()
+    assert matches(asked)

@@ -1,0 +1,177 @@
+"""The benchmark's two tiers: their schedules, their arms, and the same arms on any schedule."""
+
+import argparse
+import shlex
+from typing import NamedTuple
+
+from sweep.entry import Entry
+
+
+class Schedule(NamedTuple):
+    env_ids: tuple[str, ...]
+    task_steps: tuple[int, ...]  # one for each id
+    phase_steps: int
+    eval_episodes: int
+    looks: int = 0  # a stream's scripts alone have them
+    total_timesteps: int = 0  # by default, one cycle
+
+    def flags(self) -> str:
+        total = self.total_timesteps or sum(self.task_steps) * max(self.looks, 1)
+        words = ["--env-ids", *self.env_ids, "--task-steps", *self.task_steps]
+        words += ["--total-timesteps", total, "--phase-steps", self.phase_steps]
+        words += ["--eval-episodes", self.eval_episodes]
+        words += ["--looks", self.looks] if self.looks else []
+        return shlex.join(map(str, words))
+
+    def first(self, count: int) -> "Schedule":
+        parts = {"env_ids": self.env_ids[:count], "task_steps": self.task_steps[:count]}
+        return Schedule(**self._asdict() | parts | {"total_timesteps": 0})
+
+    def alone(self, env_id: str) -> "Schedule":
+        steps = self.task_steps[self.env_ids.index(env_id)]
+        looks = min(self.looks, 1)
+        return Schedule((env_id,), (steps,), self.phase_steps, self.eval_episodes, looks)
+
+
+class Arm(NamedTuple):
+    recipes: str
+    flags: str = ""
+    encoder: str = "gnn"
+    without: tuple[str, ...] = ()
+
+    def entry(self, label: str, name: str, schedule: Schedule) -> Entry:
+        flags = f"{schedule.flags()} --exp-name {name} {self.flags}".strip()
+        return Entry(label, "task", flags, self.recipes, (self.encoder,), self.without)
+
+
+class Tier(NamedTuple):
+    schedule: Schedule
+    arms: dict[str, Arm]
+    best: str  # the published arm with the highest `measure`, apart from the joint bound
+    measure: str
+    references: dict[str, Arm]  # each of these agents also learns each task alone
+
+
+class Method(NamedTuple):
+    flag: str
+    tried: tuple[float, ...]
+    chosen: float
+
+
+# ==== The sequence ================================================================================
+SEQUENCE = {  # each visit is long enough to learn its task alone
+    "MiniGrid-DoorKey-5x5-v0": 50_000,
+    "MiniGrid-LavaGapS7-v0": 50_000,
+    "MiniGrid-KeyCorridorS3R1-v0": 50_000,
+    "MiniGrid-MultiRoom-N2-S4-v0": 30_000,
+    "MiniGrid-Unlock-v0": 70_000,
+}
+METHODS = {  # a recipe's flag, the values that were tried, and the one with the best final return
+    "l2": Method("--l2-coef", (0.001, 0.01, 0.1, 1), 0.01),
+    "ewc": Method("--ewc-coef", (100, 1000, 10_000), 1000),
+    "shrink_perturb": Method("--perturb", (0.004, 0.02, 0.1, 0.5), 0.02),
+    "replay": Method("--replay-coef", (0.01, 0.1, 1, 10), 0.1),
+    "reservoir": Method("--reservoir-coef", (0.1, 1, 10), 1),
+}
+SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
+SEQUENCE_ARMS = {
+    "fine-tuning": Arm(SEQUENCE_AGENT),
+    **{k: Arm(f"{SEQUENCE_AGENT}+{k}", f"{x.flag} {x.chosen}") for k, x in METHODS.items()},
+    "reset": Arm(f"{SEQUENCE_AGENT}+shrink_perturb", "--perturb 1"),
+    **{name: Arm(f"{SEQUENCE_AGENT}+{name}") for name in ("task_id", "packnet", "joint")},
+}
+
+# ==== The stream ==================================================================================
+STREAM = (
+    "DoorKey-5x5 LavaGapS6 KeyCorridorS3R1 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
+)
+STREAM_IDS = tuple(f"MiniGrid-{name}-v0@max_steps=100" for name in STREAM.split())
+VIEWS = 250  # that a method may keep of earlier tasks
+SOLVER = Arm("solver+stream", without=("text",))
+GRAPH = Arm("solver+stream+relations", "--max-nodes 12", without=("projections", "text"))
+CNN = Arm("solver+stream+small_cnn+no_ids", "--precision fp32", "cnn", GRAPH.without)
+
+
+def with_method(agent: Arm, recipe: str, flags: str = "") -> Arm:
+    return agent._replace(recipes=f"{agent.recipes}+{recipe}", flags=f"{agent.flags} {flags}")
+
+
+STREAM_ARMS = {
+    "fine-tuning": SOLVER,
+    "reset": with_method(SOLVER, "shrink_perturb", "--perturb 1"),
+    **{name: with_method(SOLVER, name) for name in ("ewc", "packnet", "joint")},
+    "reservoir": with_method(SOLVER, "reservoir", f"--reservoir-size {VIEWS}"),
+    "reservoir-relations": with_method(GRAPH, "reservoir", f"--reservoir-size {VIEWS}"),
+    "reservoir-cnn-no-ids": with_method(CNN, "reservoir", f"--reservoir-size {VIEWS}"),
+}
+
+TIERS = {
+    "sequence": Tier(
+        Schedule(tuple(SEQUENCE), tuple(SEQUENCE.values()), 10_000, 16),
+        SEQUENCE_ARMS,
+        best="replay",
+        measure="final_performance",
+        references={"alone": Arm(SEQUENCE_AGENT)},
+    ),
+    "stream": Tier(
+        Schedule(STREAM_IDS, (12_000,) * len(STREAM_IDS), 4000, 8, looks=3),
+        STREAM_ARMS,
+        best="reservoir-relations",
+        measure="lifetime_return",
+        references={"alone": SOLVER, "alone-relations": GRAPH, "alone-cnn-no-ids": CNN},
+    ),
+}
+
+
+# ==== Their runs ==================================================================================
+def entries_of(tier: Tier, schedule: Schedule, arms: list[str] | None = None) -> list[Entry]:
+    """The named arms, or all, and each task alone for the agents that they build on."""
+    chosen = {name: tier.arms[name] for name in arms or tier.arms}
+    entries = [arm.entry(name, name, schedule) for name, arm in chosen.items()]
+    for name, agent in tier.references.items():
+        if any(arm.recipes.startswith(agent.recipes) for arm in chosen.values()):
+            for env_id, label in labels_of(schedule.env_ids).items():
+                label += name.removeprefix("alone")
+                entries.append(agent.entry(label, name, schedule.alone(env_id)))
+    return entries
+
+
+def labels_of(env_ids: tuple[str, ...]) -> dict[str, str]:
+    """A word for each task's folders: DoorKey, or else its place in the schedule."""
+    tasks = list(dict.fromkeys(env_ids))
+    words = [x.split("-")[1] if x.startswith("MiniGrid-") else "" for x in tasks]
+    is_clear = all(word.isalnum() for word in words) and len(set(words)) == len(words)
+    return {x: words[i] if is_clear else f"task{i + 1}" for i, x in enumerate(tasks)}
+
+
+def tuning_schedule(schedule: Schedule) -> Schedule:
+    return schedule.first(3)
+
+
+def tuning_entry(name: str, value: float) -> Entry:
+    label = f"{name}-{value}"
+    arm = Arm(f"{SEQUENCE_AGENT}+{name}", f"{METHODS[name].flag} {value}")
+    return arm.entry(label, label, tuning_schedule(TIERS["sequence"].schedule))
+
+
+def split_flags(usual: Schedule, flags: list[str]) -> tuple[Schedule, list[str]]:
+    """The schedule that a user's flags ask for, and their other flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name, default in usual._asdict().items():
+        kind = str if name == "env_ids" else int
+        spellings = {f"--{name}", "--" + name.replace("_", "-")}
+        if name != "looks" or usual.looks:
+            parser.add_argument(
+                *spellings, type=kind, nargs="+" if type(default) is tuple else None
+            )
+    asked, others = parser.parse_known_args(flags)
+    given = {name: value for name, value in vars(asked).items() if value is not None}
+
+    env_ids = tuple(given.get("env_ids", usual.env_ids))
+    known = dict(zip(usual.env_ids, usual.task_steps, strict=True))
+    common = usual.task_steps[0] if len(set(usual.task_steps)) == 1 else None
+    steps = given.get("task_steps") or [known.get(env_id, common) for env_id in env_ids]
+    if None in steps or len(steps) not in (1, len(env_ids)):
+        raise ValueError("your --env-ids need --task-steps: one value, or one for each task")
+    given |= {"env_ids": env_ids, "task_steps": tuple(steps) * (len(env_ids) // len(steps))}
+    return usual._replace(**given), others
