@@ -172,7 +172,7 @@ def test_an_agent_with_a_memory(evaluate, make, tmp_path):
         ("--each evals.csv", "never overwritten"),
         ("--worst 2", "need --video"),
         ("--video gifs --film 8", "--film needs 0 to 7"),
-        ("--video gifs --graph", "objects recipe"),
+        ("--video gifs --graph", "objects or relations"),
     ],
 )
 def test_bad_input(folder, flags, cause):

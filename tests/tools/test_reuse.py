@@ -1,6 +1,7 @@
 """A sweep reuses a run for its code, flags and files, and never for its name."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import asdict
@@ -97,8 +98,11 @@ def test_each_published_run_has_its_suites_code_and_flags(command, monkeypatch, 
             (tmp_path / job.script.name).write_bytes(source)
             monkeypatch.setattr("sys.argv", ["script", *job.flags])
             args = load(tmp_path / job.script.name).parse_args()
-            yield {"args": json.loads(json.dumps(asdict(args))), "first_files": {}}
+            modules = re.findall(r"^envs\.(\w+):", getattr(args, "env_id", ""))
+            files = {x: plan.reuse.hash_of(ROOT / "envs" / f"{x}.py") for x in modules}
+            yield {"args": json.loads(json.dumps(asdict(args))), "first_files": files}
 
+    monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr(plan.reuse, "intentions", intentions)
     zips = sorted(RESULTS.glob("*/runs.zip"))
     assert {path.parent.name for path in zips} == set(suites.SUITES) - {"smoke"}
