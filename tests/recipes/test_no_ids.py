@@ -53,7 +53,9 @@ def test_a_relabelling_changes_no_bit_of_the_outputs(make, names, base, fullness
 def test_training_in_another_look_gives_the_same_agent(make, tmp_path):
     variant = make("relations+idle_mask+self_imitation+count_bonus", "ppo_gnn_domain")
     for prob in 0, 1:
-        train(variant, tmp_path / str(prob), "--switch-prob", prob, "--bonus-coef", 0)
+        flags = ["--switch-prob", prob, "--bonus-coef", 0]
+        flags.append("--no-shortcuts")  # merging equal views changes the order of the sums
+        train(variant, tmp_path / str(prob), *flags)
     first, second = (variant.torch.load(tmp_path / x / "checkpoint.pt")["agent"] for x in "01")
     assert all(first[x].equal(second[x]) for x in first if x.startswith(("encoder", "mask")))
     assert table(tmp_path / "0", "evals").groupby("step")["return"].nunique().max() == 1
@@ -96,7 +98,7 @@ def test_every_cell_lies_in_one_node_and_only_the_last_mixes_looks(make, max_nod
 def test_random_looks_are_new_in_each_episode_and_earn_no_bonus_for_that(make):
     variant = make("random_looks+count_bonus+touch_bonus", "ppo_cnn_domain")
     meetings, touches = np.zeros((2, 2**16), np.int32)
-    env = variant.make_train_env(variant.Args(), 0)
+    env = variant.make_train_env(variant.Args(env_id="MiniGrid-Empty-5x5-v0@max_steps=1"), 0)
     env = variant.TouchBonus(variant.CountBonus(env, meetings, 1), touches, 1)
     env.reset(seed=0)
     shown = {(env.reset(), env.step(0))[1][0].tobytes() for _ in range(20)}
