@@ -80,6 +80,13 @@ def test_joint_gives_each_task_its_steps_in_every_part_of_the_run(make, tmp_path
     assert "final_performance" in metrics and not metrics & {"forgetting", "learned", "transfer"}
 
 
+def test_joint_has_no_switch_at_which_a_memory_would_be_emptied(make):
+    variant = make("joint+self_imitation", "ppo_cnn_task")
+    args = variant.Args()
+    assert len({variant.task_of(args, phase) for phase in range(6)}) == 1
+    assert {variant.make_train_env(args, x).env_id for x in range(3)} == set(args.env_ids)
+
+
 def test_the_tasks_number_picks_a_head_and_reaches_nothing_else(make):
     variant = make("task_id+text", "ppo_cnn_task")
     args = variant.Args()

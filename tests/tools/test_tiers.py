@@ -29,7 +29,7 @@ def planned(command, capsys):
     """From a command line to the command of each run, and that of the analysis."""
 
     def call(line):
-        assert not command(f"--dry-run {line}")
+        assert not command(f"--dry-run {line}", ROOT)
         *runs, analysis = capsys.readouterr().out.splitlines()
         return runs, analysis
 

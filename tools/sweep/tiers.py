@@ -86,7 +86,7 @@ STREAM = (
     "DoorKey-5x5 LavaGapS6 KeyCorridorS3R1 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
 )
 STREAM_IDS = tuple(f"MiniGrid-{name}-v0@max_steps=100" for name in STREAM.split())
-VIEWS = 250  # that a method may keep of earlier tasks
+VIEWS = 10  # that a method may keep of earlier tasks
 SOLVER = Arm("solver+stream", without=("text",))
 GRAPH = Arm("solver+stream+relations", "--max-nodes 12", without=("projections", "text"))
 CNN = Arm("solver+stream+small_cnn+no_ids", "--precision fp32", "cnn", GRAPH.without)
