@@ -18,13 +18,14 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT), str(ROOT / "tools")]
 import analyze  # noqa: E402
 import claims  # noqa: E402
-import headline  # noqa: E402
+import pictures  # noqa: E402
 import tables  # noqa: E402
 from sweep.suites import CLAIMS, MARGIN, SUITES, Claim, design_of, primary_metrics  # noqa: E402
 
 FIGURES = {  # each suite that gets CSV files, with its figures
     "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
     "sequence": ("sequence.png",),
+    "stream": ("sequence.png",),
 } | dict.fromkeys("retraining sb3 graphs continual cells zoo encoders".split(), ())
 # In the page, a table follows "<!-- claims of paper, retraining -->".
 CLAIMS_TABLE = re.compile(r"(?m)^(<!-- claims of (.*) -->\n\n)(?:\|.*\n)*")
@@ -128,8 +129,8 @@ def publish(results: Path, scratch: Path) -> None:
     page.write_text(with_tables(text, judged), encoding="utf-8")
     for other in results.parent.glob("*.md"):
         write_tables(other, results)
-    if all((scratch / suite).exists() for suite in ("zoo", "sequence", "retraining")):
-        headline.draw(results)
+    if all((scratch / suite).exists() for suite in ("zoo", "stream", "encoders")):
+        pictures.draw(results)
     print(f"{(rows['verdict'] != 'not run').sum()} of {len(rows)} rows have a verdict in {page}")
 
 

@@ -23,6 +23,7 @@ import recipe  # speed.py has put tools/ on the path
 CONTESTANTS = {
     "the paper's GNN": ("ppo_gnn_domain", ""),
     "objects": ("ppo_gnn_domain", "objects"),
+    "relations": ("ppo_gnn_domain", "relations"),
     "objects+text": ("ppo_gnn_domain", "objects+text"),
     "projections+text": ("ppo_gnn_domain", "projections+text"),
     "small_cnn": ("ppo_cnn_domain", "small_cnn"),

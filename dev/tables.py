@@ -7,8 +7,7 @@ import pandas as pd
 from pandas import DataFrame, Series
 
 import analyze
-from claims import name_of
-from sweep.suites import CONTENDERS, PARTS, PARTS_STEPS, RACE, ROOMS, ZOO
+from sweep.suites import PARTS, PARTS_STEPS, RACE, ROOMS, ZOO
 from sweep.tiers import METHODS
 
 RACERS = ("solver", "sb3")
@@ -75,16 +74,18 @@ def race(results: Path) -> DataFrame:
     return DataFrame(rows)
 
 
-def invariance(results: Path) -> DataFrame:
-    """Its runs on ids are those of the suite `retraining`."""
+def encoders(results: Path) -> DataFrame:
+    """A seed's score in larger rooms is its mean over them."""
+    runs = analyze.load(results / "encoders" / "runs.zip")
+    columns = {"area": "Learning", "final_return": "Final", "unseen_gap": "Lost"}
+    columns["heldout_return"] = "Larger"
     rows = []
-    for features, suite in {"ids": "retraining", "relational": "invariance"}.items():
-        evals = analyze.evaluations(results / suite / "runs.zip")
-        last = evals[(evals["env_id"] == ENVS["empty"]) & (evals["step"] == evals["step"].max())]
-        for arm, own in last.groupby("arm"):
-            looks = own.groupby("domain")["return"].agg(median_and_range)
-            rows.append({"Input": features, "Encoder": name_of(arm)} | looks.to_dict())
-    return DataFrame(rows)
+    for label, (env_id, *_) in ROOMS.items():
+        own = [run for run in runs if run.env_id == env_id]
+        scores = analyze.score_runs(own).groupby(["arm", "seed", "metric"], as_index=False)
+        found = analyze.arm_rows(own, scores["value"].mean(), columns)
+        rows += [{"Task": label} | row for row in found]
+    return DataFrame(rows)[["Task", "Arm", *columns.values()]]
 
 
 def tuning(results: Path) -> DataFrame:
@@ -102,4 +103,8 @@ def sequence(results: Path) -> DataFrame:
     return analyze.sequence_table(analyze.load(results / "sequence" / "runs.zip"))
 
 
-MAKERS = {x.__name__: x for x in (zoo, parts, race, invariance, tuning, sequence)}
+def stream(results: Path) -> DataFrame:
+    return analyze.sequence_table(analyze.load(results / "stream" / "runs.zip"))
+
+
+MAKERS = {x.__name__: x for x in (zoo, parts, race, encoders, tuning, sequence, stream)}

@@ -23,7 +23,7 @@ def run_publish(results):
     with (
         mock.patch("sys.argv", ["publish.py", "--results", str(results)]),
         mock.patch.object(analyze, "draw", return_value={}),
-        mock.patch.object(publish.headline, "draw"),
+        mock.patch.object(publish.pictures, "draw"),
     ):
         publish.main()
     return pd.read_csv(results / "claims.csv")
