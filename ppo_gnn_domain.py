@@ -1,4 +1,4 @@
-# Checksum of the release: plain f2f30382
+# Checksum of the release: plain 41eb08c7
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.6", "torch-geometric>=2.6", "gymnasium>=1.0", "minigrid>=3.0",
@@ -994,7 +994,7 @@ def own_files(args: Args) -> dict[str, str]:
     paths = {os.path.abspath(x) for x in read if isinstance(x, str | Path)}
     paths = {re.sub(r"__pycache__.(\w+)\..*", r"\1.py", path) for path in paths}
 
-    ours = [os.path.dirname(os.__file__), args.run_dir, args.init_from, SCRIPT, __file__]
+    ours: list[Any] = [os.path.dirname(os.__file__), args.run_dir, args.init_from, SCRIPT, __file__]
     ours += [x for name in PACKAGES for x in getattr(sys.modules.get(name), "__path__", [])]
     prefixes = tuple(os.path.abspath(path) + os.sep for path in ours if path)
 

@@ -53,7 +53,7 @@ def test_the_best_published_arm_is_the_one_that_a_script_meets(name):
     tier = tiers.TIERS[name]
     scores = analyze.scores(*reproduce.published_runs(name))
     own = scores.query("env_id == 'all' and metric == @tier.measure and arm in @tier.arms.keys()")
-    assert own.groupby("arm")["value"].mean().drop("joint").idxmax() == tier.best
+    assert own.groupby("arm")["value"].mean().drop("joint", errors="ignore").idxmax() == tier.best
 
 
 def test_a_sequence_of_ones_own_gets_its_references(planned):

@@ -106,6 +106,7 @@ def save(moments: list[Moment], total: float, graphs: list[Graph], path: Path) -
         world = Image.fromarray(moment.world)
         world = world.resize((SIDE * world.width // world.height, SIDE))
         caption = f"step {step} of {len(moments) - 1}, return {total:.2f}"
-        frames.append(Image.fromarray(np.hstack([world, shown, policy_panel(moment, caption)])))
+        panels = [np.asarray(x) for x in (world, shown, policy_panel(moment, caption))]
+        frames.append(Image.fromarray(np.hstack(panels)))
     with open(path, "xb") as file:
         frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=250, loop=0)

@@ -24,8 +24,8 @@ class Schedule(NamedTuple):
         return shlex.join(map(str, words))
 
     def first(self, count: int) -> "Schedule":
-        parts = {"env_ids": self.env_ids[:count], "task_steps": self.task_steps[:count]}
-        return Schedule(**self._asdict() | parts | {"total_timesteps": 0})
+        env_ids = self.env_ids[:count]
+        return self._replace(env_ids=env_ids, task_steps=self.task_steps[:count], total_timesteps=0)
 
     def alone(self, env_id: str) -> "Schedule":
         steps = self.task_steps[self.env_ids.index(env_id)]
