@@ -180,7 +180,7 @@ def test_a_bug_in_an_edit_shows_its_traceback(tmp_path):
     ],
 )
 def test_another_view_in_make_env_is_followed_or_named(tmp_path, size, made):
-    change = ("gym.make(env_id, disable_env_checker=True)", made)
+    change = ("gym.make(name, disable_env_checker=True, **options)", made)
     mine = edited("ppo_gnn_domain", tmp_path / "mine.py", change)
     assert_refused(run(mine, *tiny(mine)), f"--view-size {size}")
     train(mine, tmp_path / "run", "--view-size", size)

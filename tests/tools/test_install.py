@@ -58,7 +58,7 @@ def call(*command, **options):
 def test_an_install_gives_every_command(tmp_path):
     source = tmp_path / "source"
     site = tmp_path / "site"
-    for folder in "tools", "recipes", "docs/results/sequence":
+    for folder in "tools", "recipes", "docs/results/sequence", "docs/results/stream":
         shutil.copytree(ROOT / folder, source / folder)
     for path in *ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE":
         shutil.copy(path, source)
