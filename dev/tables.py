@@ -85,7 +85,9 @@ def encoders(results: Path) -> DataFrame:
         scores = analyze.score_runs(own).groupby(["arm", "seed", "metric"], as_index=False)
         found = analyze.arm_rows(own, scores["value"].mean(), columns)
         rows += [{"Task": label} | row for row in found]
-    return DataFrame(rows)[["Task", "Arm", *columns.values()]]
+    table = DataFrame(rows)[["Task", "Arm", *columns.values()]]
+    table["Lost"] = table["Lost"].str.lstrip(analyze.BEST + analyze.TIED)  # failing loses least
+    return table
 
 
 def tuning(results: Path) -> DataFrame:
