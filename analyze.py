@@ -611,14 +611,18 @@ def domain_scores(run: Run, values: str) -> list[Score]:
     return [(run.env_id, metric, x) for metric, x in metrics.items() if x is not None]
 
 
-def forward_transfer(run: Run, visit: Visit, values: str) -> float:
-    """The share of what runs on the task alone leave to gain that this visit gains."""
-    steps = np.array(run.steps[visit.start + 1 : visit.end + 1])
-    area = whole_mean(run.by_task[values, visit.task][steps])
-    curves = [x.by_task[values, x.cycle[0]] for x in run.references.get(visit.task, [])]
-    into_visit = steps - run.steps[visit.start]
-    reference = whole_mean([value for curve in curves for value in curve.reindex(into_visit)])
-    return (area - reference) / (1 - reference) if reference < 1 else np.nan
+def forward_transfer(run: Run, visits: list[Visit], values: str) -> float:
+    """The share of what runs on their tasks alone leave to gain that these visits gain."""
+    areas = []
+    references = []
+    for visit in visits:
+        steps = np.array(run.steps[visit.start + 1 : visit.end + 1])
+        areas.append(whole_mean(run.by_task[values, visit.task][steps]))
+        curves = [x.by_task[values, x.cycle[0]] for x in run.references.get(visit.task, [])]
+        into_visit = steps - run.steps[visit.start]
+        references.append(whole_mean([x for curve in curves for x in curve.reindex(into_visit)]))
+    reference = whole_mean(references)
+    return (whole_mean(areas) - reference) / (1 - reference) if reference < 1 else np.nan
 
 
 def surveyed(run: Run, values: str) -> dict[int, float]:
@@ -645,8 +649,8 @@ def task_scores(run: Run, values: str) -> list[Score]:
         if run.is_stream:  # it evaluates a task in its visits, and in the surveys after them
             terms |= {"average_performance": [], "transfer": []}
             terms["forgetting"] = [score[x.end] - score[-1] for x in visits[-1:] if x.end < phases]
-        if run.references:
-            terms["forward_transfer"] = [forward_transfer(run, x, values) for x in visits[:1]]
+        elif run.references and visits:
+            terms["forward_transfer"] = [forward_transfer(run, visits[:1], values)]
         if run.config.get("joint"):  # it has no visits
             terms = {name: x for name, x in terms.items() if name.endswith("_performance")}
         found += [(task, metric, whole_mean(parts)) for metric, parts in terms.items() if parts]
@@ -656,6 +660,9 @@ def task_scores(run: Run, values: str) -> list[Score]:
             found.append(("all", metric, whole_mean(parts)))
     if run.is_stream:
         found.append(("all", "lifetime_return", whole_mean(surveyed(run, values).values())))
+    if run.is_stream and run.references and not run.config.get("joint"):
+        firsts = visits_of(run)[: len(run.tasks)]  # pooled: an easy task leaves nothing to gain
+        found.append(("all", "forward_transfer", forward_transfer(run, firsts, values)))
     return found
 
 

@@ -35,6 +35,14 @@ def test_forward_transfer_is_the_share_gained_of_what_was_left(tmp_path):
     assert transfers(report(tmp_path)).to_dict() == pytest.approx(expected)
 
 
+def test_a_stream_has_forward_transfer_though_a_task_alone_leaves_nothing_to_gain(tmp_path):
+    edit_config(add_sequence(tmp_path, surveys=1), schedule=list("AABB"))
+    task_run(tmp_path, "alone", 1, {"A": [0, 1, 1]}, gamma=0.9)
+    task_run(tmp_path, "alone", 1, {"B": [0, 0, 0]}, gamma=0.9)
+    # A mean of 0.7 against one of 0.5.
+    assert transfers(report(tmp_path)).to_dict() == pytest.approx({"all": 0.4})
+
+
 @pytest.mark.parametrize("fault", ["settings", "encoder", "two arms", "none"])
 def test_unlike_or_ambiguous_runs_are_no_reference(tmp_path, fault):
     add_sequence(tmp_path)

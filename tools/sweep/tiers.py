@@ -66,7 +66,7 @@ SEQUENCE = {  # each visit is long enough to learn its task alone
     "MiniGrid-MultiRoom-N2-S4-v0": 30_000,
     "MiniGrid-Unlock-v0": 70_000,
 }
-METHODS = {  # a recipe's flag, the values that were tried, and the one with the best final return
+METHODS = {  # a recipe's flag, the values that were tried, and the best of the three highest
     "l2": Method("--l2-coef", (0.001, 0.01, 0.1, 1), 0.01),
     "ewc": Method("--ewc-coef", (100, 1000, 10_000), 1000),
     "shrink_perturb": Method("--perturb", (0.004, 0.02, 0.1, 0.5), 0.02),
