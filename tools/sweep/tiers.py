@@ -116,7 +116,7 @@ TIERS = {
     "stream": Tier(
         Schedule(STREAM_IDS, (12_000,) * len(STREAM_IDS), 4000, 8, looks=3),
         STREAM_ARMS,
-        best="reservoir-relations",
+        best="ewc",
         measure="lifetime_return",
         references={"alone": SOLVER, "alone-relations": GRAPH, "alone-cnn-no-ids": CNN},
     ),
