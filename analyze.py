@@ -1230,7 +1230,8 @@ def sequence_figure(runs: list[Run], width: float) -> Figure:
     longest = max(runs, key=lambda run: (len(run.tasks), run.total))
     alike = [run for run in runs if set(run.cycle) == set(longest.cycle) and "evals" in run.logs]
     evals = pd.concat(map(overall, alike))
-    bands(ax, runs, evals, "return", f"mean return over the tasks{' met' * longest.is_stream}")
+    label = "return on the tasks met" if longest.is_stream else "mean return over the tasks"
+    bands(ax, runs, evals, "return", label)
     for visit in visits_of(longest)[1:]:
         ax.axvline(longest.steps[visit.start], color="0.85", linewidth=0.6, zorder=0)
     ax.margins(x=0)

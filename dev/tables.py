@@ -87,6 +87,7 @@ def encoders(results: Path) -> DataFrame:
         rows += [{"Task": label} | row for row in found]
     table = DataFrame(rows)[["Task", "Arm", *columns.values()]]
     table["Lost"] = table["Lost"].str.lstrip(analyze.BEST + analyze.TIED)  # failing loses least
+    table["Task"] = table["Task"].mask(table["Task"].duplicated(), "")
     return table
 
 
@@ -106,7 +107,9 @@ def sequence(results: Path) -> DataFrame:
 
 
 def stream(results: Path) -> DataFrame:
-    return analyze.sequence_table(analyze.load(results / "stream" / "runs.zip"))
+    """The agents without ids have references of their own, which scores.csv shows."""
+    table = analyze.sequence_table(analyze.load(results / "stream" / "runs.zip"))
+    return table[~table["Arm"].str.startswith("alone-")]
 
 
 MAKERS = {x.__name__: x for x in (zoo, parts, race, encoders, tuning, sequence, stream)}
