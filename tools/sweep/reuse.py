@@ -92,8 +92,11 @@ def has_flags(config: Config, wanted: dict[str, Any]) -> bool:
     import analyze
 
     saved = analyze.BEFORE_THE_FLAG | config.get("args", {})
+    saved["precision"] = config.get("precision", saved.get("precision"))  # what `auto` came to
     has_shortcuts = [flags.get("shortcuts") is not False for flags in (saved, wanted)]
     names = wanted.keys() - {*FREE_FLAGS, "shortcuts", "seed", "init_from"}
+    if wanted.get("precision") == "auto":  # on some hardware it gives either
+        names -= {"precision"}
     return len(set(has_shortcuts)) == 1 and all(saved.get(x) == wanted[x] for x in names)
 
 
