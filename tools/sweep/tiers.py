@@ -66,11 +66,11 @@ SEQUENCE = {  # each visit is long enough to learn its task alone
     "MiniGrid-MultiRoom-N2-S4-v0": 30_000,
     "MiniGrid-Unlock-v0": 70_000,
 }
-METHODS = {  # a recipe's flag, the values that were tried, and the best of the three highest
-    "l2": Method("--l2-coef", (0.001, 0.01, 0.1, 1), 0.01),
+METHODS = {  # a recipe's flag, the values that were tried, and the best of them
+    "l2": Method("--l2-coef", (0, 0.00001, 0.0001, 0.001, 0.01, 0.1, 1), 0.0001),
     "ewc": Method("--ewc-coef", (100, 1000, 10_000), 1000),
-    "shrink_perturb": Method("--perturb", (0.004, 0.02, 0.1, 0.5), 0.02),
-    "replay": Method("--replay-coef", (0.01, 0.1, 1, 10), 0.1),
+    "shrink_perturb": Method("--perturb", (0.0008, 0.004, 0.02, 0.1, 0.5), 0.004),
+    "replay": Method("--replay-coef", (0.001, 0.01, 0.1, 1, 10), 0.01),
     "reservoir": Method("--reservoir-coef", (0.1, 1, 10), 1),
 }
 SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
