@@ -8,7 +8,18 @@ import pytest
 import torch
 
 import analyze
-from harness import ROOT, SHORT_STREAM, SMALL_TASKS, assert_refused, config, run, table, tiny, train
+from harness import (
+    ROOT,
+    SHORT_STREAM,
+    SMALL_TASKS,
+    assert_refused,
+    config,
+    run,
+    table,
+    tiny,
+    train,
+    weights,
+)
 
 
 def checked(variant, **flags):
@@ -65,6 +76,19 @@ def test_a_streams_scores_are_those_of_its_surveys(make, tmp_path):
 
     evals[:-1].to_csv(tmp_path / "runs" / "2" / "evals.csv", index=False)
     assert "lacks the row" in analyze.read_runs([tmp_path / "runs"])[1][0].reason
+
+
+def test_after_a_reset_nothing_depends_on_the_task_before(make, tmp_path):
+    variant = make("solver+reset", "ppo_gnn_task")
+    flags = "--task-steps 128 --total-timesteps 256 --eval-episodes 0 --keep-checkpoints".split()
+    earlier = {"a": "MiniGrid-Empty-5x5-v0", "b": "MiniGrid-DoorKey-5x5-v0"}
+    for name, env_id in earlier.items():
+        train(variant, tmp_path / name, "--env-ids", env_id, "MiniGrid-LavaGapS5-v0", *flags)
+    for step, is_same in (128, False), (256, True):
+        a, b = (weights(tmp_path / name, f"checkpoints/{step}.pt") for name in earlier)
+        for key in "actor.0.weight", "meetings":
+            assert a[key].equal(b[key]) == is_same
+    assert all(a[key].equal(b[key]) for key in a)
 
 
 def test_joint_gives_each_task_its_steps_in_every_part_of_the_run(make, tmp_path):

@@ -10,12 +10,13 @@ from harness import ROOT, run, tiny, warnings_of
 ENCODERS = {"attention", "edge_index", "objects", "cells", "projections", "small_cnn", "relations"}
 SINGLE_VIEWS = {"ewc", "replay", "reservoir", "self_imitation"}
 AT_SWITCHES = {"ewc", "l2", "replay", "reservoir", "shrink_perturb"}
-TASK_ONLY = {"ewc", "l2", "replay", "reservoir", "stream", "joint", "task_id"}
+TASK_ONLY = {"ewc", "l2", "replay", "reservoir", "stream", "joint", "task_id", "reset"}
 CLASHES = {
     "pixels": {"rare_rewards", "task_id"},
     "memory": SINGLE_VIEWS | {"task_id"},
     "joint": AT_SWITCHES | {"packnet"},
     "packnet": AT_SWITCHES,
+    "reset": AT_SWITCHES | {"joint", "packnet"},
     "random_looks": TASK_ONLY,
 }
 

@@ -65,6 +65,7 @@ FITS = {
     "joint": "task",
     "task_id": "task",
     "packnet": "task",
+    "reset": "task",
 }
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 
@@ -256,7 +257,7 @@ def test_a_methods_default_is_that_of_its_published_row(make, name):
     assert default == method.chosen
 
 
-@pytest.mark.parametrize("name", [*tiers.METHODS, "idle_mask"])
+@pytest.mark.parametrize("name", [*tiers.METHODS, "idle_mask", "reset"])
 def test_a_method_fits_a_network_that_is_frozen_in_part_and_has_grown(make, tmp_path, name):
     source = Path(make(name, "ppo_cnn_task").__file__).read_text()
     end = "\n    def forward(self, views: Tensor | Array)"
@@ -282,7 +283,7 @@ def test_a_short_visit_takes_no_room_from_the_replay_of_the_others(make, tmp_pat
     assert shown[0].flatten(1).any(1).all()  # no empty slot is drawn
 
 
-@pytest.mark.parametrize("name", ["ewc", "l2", "replay", "reservoir", "shrink_perturb"])
+@pytest.mark.parametrize("name", [*tiers.METHODS, "reset"])
 def test_a_method_waits_for_the_switch_however_often_it_is_evaluated(make, tmp_path, name):
     flags = (
         "--task-steps 128 64 64 --total-timesteps 256 --eval-episodes 0 --keep-checkpoints".split()

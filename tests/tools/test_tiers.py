@@ -15,6 +15,7 @@ from studies import launcher
 from sweep import reuse, tiers, tune
 from sweep.grid import parse_axis
 from sweep.launch import Job
+from sweep.suites import design_of
 
 OWN = "--env-ids A-v0 B-v0@size=5 --task-steps 20000 30000"
 
@@ -53,7 +54,24 @@ def test_the_best_published_arm_is_the_one_that_a_script_meets(name):
     tier = tiers.TIERS[name]
     scores = analyze.scores(*reproduce.published_runs(name))
     own = scores.query("env_id == 'all' and metric == @tier.measure and arm in @tier.arms.keys()")
-    assert own.groupby("arm")["value"].mean().drop("joint", errors="ignore").idxmax() == tier.best
+    assert own.groupby("arm")["value"].mean().drop("joint").idxmax() == tier.best
+
+
+@pytest.mark.parametrize("name", tiers.TIERS)
+def test_every_arm_is_published_on_all_its_seeds(name):
+    runs = analyze.load(*reproduce.published_runs(name))
+    seeds = {arm: sorted(x.seed for x in runs if x.arm == arm) for arm in tiers.TIERS[name].arms}
+    assert seeds == dict.fromkeys(seeds, design_of(name).planned_seeds())
+
+
+@pytest.mark.parametrize("name", tiers.METHODS)
+def test_a_methods_value_is_the_best_of_a_grid_that_reaches_beyond_it(name):
+    method = tiers.METHODS[name]
+    scores = analyze.scores(ROOT / "docs/results/tuning/runs.zip")
+    final = scores.query("env_id == 'all' and metric == 'final_performance'")
+    means = final.groupby("arm")["value"].mean()
+    assert max(method.tried, key=lambda value: means[f"{name}-{value}"]) == method.chosen
+    assert min(method.tried) < method.chosen < max(method.tried)
 
 
 def test_a_sequence_of_ones_own_gets_its_references(planned):

@@ -217,7 +217,7 @@ DESIGNS = {
         primary=("final_performance", "forgetting", "forward_transfer"),
     ),
     "stream": Design(
-        baselines=("fine-tuning",),
+        baselines=("fine-tuning", "joint", "reservoir-cnn-no-ids"),
         primary=("lifetime_return", "final_performance", "forgetting"),
     ),
     "smoke": Design(2),

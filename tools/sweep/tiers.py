@@ -77,8 +77,7 @@ SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
 SEQUENCE_ARMS = {
     "fine-tuning": Arm(SEQUENCE_AGENT),
     **{k: Arm(f"{SEQUENCE_AGENT}+{k}", f"{x.flag} {x.chosen}") for k, x in METHODS.items()},
-    "reset": Arm(f"{SEQUENCE_AGENT}+shrink_perturb", "--perturb 1"),
-    **{name: Arm(f"{SEQUENCE_AGENT}+{name}") for name in ("task_id", "packnet", "joint")},
+    **{name: Arm(f"{SEQUENCE_AGENT}+{name}") for name in ("reset", "task_id", "packnet", "joint")},
 }
 
 # ==== The stream ==================================================================================
@@ -98,8 +97,7 @@ def with_method(agent: Arm, recipe: str, flags: str = "") -> Arm:
 
 STREAM_ARMS = {
     "fine-tuning": SOLVER,
-    "reset": with_method(SOLVER, "shrink_perturb", "--perturb 1"),
-    **{name: with_method(SOLVER, name) for name in ("ewc", "packnet", "joint")},
+    **{name: with_method(SOLVER, name) for name in ("reset", "ewc", "packnet", "joint")},
     "reservoir": with_method(SOLVER, "reservoir", f"--reservoir-size {VIEWS}"),
     "reservoir-relations": with_method(GRAPH, "reservoir", f"--reservoir-size {VIEWS}"),
     "reservoir-cnn-no-ids": with_method(CNN, "reservoir", f"--reservoir-size {VIEWS}"),
