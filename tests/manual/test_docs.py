@@ -40,6 +40,11 @@ def block(name, language):
     return re.search(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[1]
 
 
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_no_text_after_a_table_is_rendered_as_its_row(path):
+    assert not re.findall(r"(?m)^\|.*\n([^|\n].*)", path.read_text(encoding="utf-8"))
+
+
 class Parsed(Exception):
     pass
 

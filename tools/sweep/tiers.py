@@ -107,7 +107,7 @@ TIERS = {
     "sequence": Tier(
         Schedule(tuple(SEQUENCE), tuple(SEQUENCE.values()), 10_000, 16),
         SEQUENCE_ARMS,
-        best="replay",
+        best="reservoir",
         measure="final_performance",
         references={"alone": Arm(SEQUENCE_AGENT)},
     ),
