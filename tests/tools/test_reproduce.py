@@ -58,7 +58,7 @@ def causes(message):
         ("zoo", 95),
         ("parts", 45),
         ("encoders", 200),
-        ("tuning --seeds 2", 18),
+        ("tuning --seeds 2", 23),
         ("sequence", 150),
         ("stream", 145),
         ("precision", 20),
