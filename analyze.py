@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, groupby, pairwise, product
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -65,7 +65,7 @@ class Args:
     label: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """ARM=TEXT, an arm's name in every figure, table and file; may be repeated"""
     pool: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """join arms that differ only in this flag, or in `script`; may be repeated"""
+    """join arms that differ only in this flag, or in `script` or `task`; may be repeated"""
     until: int | None = None
     """score every run as if it had ended at this step"""
     width: Literal["column", "page"] = "column"
@@ -79,9 +79,10 @@ class Args:
 # ==== Load ========================================================================================
 # Runs that differ only in these flags belong to one arm.
 NOT_SETTINGS = """seed env_id run_dir resume resume_edited cuda torch_deterministic track precision
-    capture_video keep_checkpoints eval_episodes eval_env_ids init_from""".split()
+    capture_video keep_checkpoints eval_episodes eval_env_ids init_from shortcuts""".split()
 BEFORE_THE_FLAG = {"norm_adv": True, "norm_adv_eps": 1e-8, "view_size": 7, "task_steps": []}
 BEFORE_THE_FLAG |= {"init_from": ""}
+PRIVATE = {"program", "working_dir", "import_path", "files", "first_files", "modules"}
 COPIED = ["config.json", "evals.csv", "heldout.csv", "metrics.csv"]  # into a slim folder
 MARKS_OF_A_RUN = {"config.json", "evals.csv", "episodes.csv", "summaries.json", "checkpoint.pt"}
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.|$)", re.IGNORECASE)
@@ -95,6 +96,26 @@ Score = tuple[str, str, float]  # an environment, a metric and its value
 class LeftOut(NamedTuple):
     path: str
     reason: str
+
+
+def shareable(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's record without the user's paths, and without the hash of any one of their files."""
+    kept = {key: value for key, value in config.items() if key not in PRIVATE}
+    if files := config.get("first_files", config.get("modules")):  # of a run without a fingerprint
+        kept["fingerprint"] = {"modules": digest("".join(sorted(files.values())).encode())[:8]}
+    if len(edits := "".join(config.get("edits", []))) > 8:
+        kept["edits"] = [digest(edits.encode())[:8]]
+    if config.get("source"):
+        kept["source"] = shareable(config["source"])
+    paths = config["args"].keys() & {"run_dir", "init_from"}
+    kept["args"] = config["args"] | {x: PureWindowsPath(config["args"][x]).name for x in paths}
+    return kept
+
+
+def slim_file(name: str, data: bytes) -> bytes:
+    if name.rpartition("/")[2] != "config.json":
+        return data
+    return json.dumps(shareable(json.loads(data)), indent=2).encode()
 
 
 class Run:
@@ -126,6 +147,8 @@ class Run:
         self.tasks = list(dict.fromkeys(self.cycle[: len(self.steps) - 1]))  # that were trained
         self.is_sequence = len(set(self.cycle)) > 1
 
+        self.prints = dict(self.config.get("fingerprint", {}))  # of each task; later, of its arm's
+        self.modules = self.prints.pop("modules", "")
         self.settings = settings_of(self)  # all that makes an arm
         self.logs: dict[str, DataFrame] = {}  # and the summaries of episodes.csv
         self.minutes = np.nan  # of CPU time, where a sweep has noted them
@@ -283,7 +306,9 @@ def load_run(path: str, files: Files, until: int | None) -> Run:
     for name in ("config.json", "evals.csv"):
         if name not in files:
             raise ValueError(f"it has no {name}")
-    run = Run(path, {name: files[name]() for name in COPIED if name in files}, until)
+    if "outdated" in files:
+        raise ValueError("a sweep found that its task has changed. To use it, delete `outdated`")
+    run = Run(path, {x: slim_file(x, files[x]()) for x in COPIED if x in files}, until)
 
     logs = {name[:-4]: read_evaluations(run, name) for name in run.slim if name.endswith(".csv")}
     if run.total not in set(logs["evals"]["step"]):
@@ -311,12 +336,11 @@ def settings_of(run: Run) -> dict[str, Any]:
     settings = {name: value for name, value in run.flags.items() if name not in NOT_SETTINGS}
     settings["exp_name"] = str(run.flags["exp_name"])
     settings |= {"experiment": run.experiment, "total_timesteps": run.total}
-    settings["shortcuts"] = run.flags.get("shortcuts") is not False
     settings["script"] = run.config["script_sha256"][:8]
     if edits := run.config.get("edits"):  # a run resumed with an edit is neither version's
         settings["script"] = digest("".join([run.config["script_sha256"], *edits]).encode())[:8]
-    if files := run.config.get("first_files", run.config.get("modules")):
-        settings["files"] = digest("".join(sorted(files.values())).encode())[:8]
+    if run.modules:
+        settings["files"] = run.modules
     if source := run.config.get("source"):  # `part_further` looks at which weights they were
         family = Run("", {"config.json": json.dumps(source).encode()}, None)
         mark = [family.settings, family.env_id, source["step"]]
@@ -366,22 +390,39 @@ def show_setting(run: Run, key: str) -> str:
 
 
 def part_further(alike: list[Run]) -> None:
-    """What parts runs only beside each other. Seeds may read other files, but no two versions."""
-    files = [run.config.get("files", {}) for run in alike]
-    versions = Counter(path for path, _ in {item for own in files for item in own.items()})
+    """What parts runs only beside each other."""
+    versions = Counter(task for task, _ in {item for run in alike for item in run.prints.items()})
     has_both = len({run.flags.get("precision") for run in alike} - {"auto", None}) > 1
     starts = {(x.seed, x.config["source"]["sha256"]) for x in alike if x.config.get("source")}
-    for run, own in zip(alike, files, strict=True):
+    for run in alike:
         if source := run.config.get("source"):  # one arm, if each seed starts from its own seed
             shared = any(sha256 == source["sha256"] and x != run.seed for x, sha256 in starts)
             is_own = source["args"]["seed"] == run.seed and not shared
             if not is_own or sum(x == run.seed for x, _ in starts) > 1:
                 run.settings["source"] = source["sha256"][:8]
-        if contested := [own[path] for path in sorted(own) if versions[path] > 1]:
-            hashes = [run.settings.get("files", ""), *contested]
-            run.settings["files"] = digest("".join(hashes).encode())[:8]
+        if contested := [run.prints[task] for task in sorted(run.prints) if versions[task] > 1]:
+            run.settings["task"] = digest("".join(contested).encode())[:8]
         if has_both:  # both precisions were asked for, so they are to be compared
             run.settings["precision"] = run.config["precision"]
+        if run.flags.get("shortcuts") is False:  # a flag of older runs
+            run.settings["shortcuts"] = False
+
+
+def forget_chance(runs: list[Run]) -> None:
+    """Of a task that does not repeat itself only the source counts: it follows the first digest."""
+    seen = defaultdict(list)
+    for run in runs:
+        for task, mark in run.prints.items():
+            seen[task, json.dumps(run.settings, sort_keys=True)].append((run.seed, mark[:8]))
+    for (task, _), found in seen.items():
+        seeds, marks = map(set, zip(*found, strict=True))
+        if "(random)" in marks or len(marks) == len(found) and len(seeds) > 2:
+            for run in [run for run in runs if task in run.prints]:
+                run.prints[task] = "(random)" + run.prints[task][8:]
+
+
+def changed_tasks(a: Run, b: Run) -> list[str]:
+    return sorted(x for x in a.prints.keys() & b.prints.keys() if a.prints[x] != b.prints[x])
 
 
 def join_environments(alike: list[Run]) -> None:
@@ -394,18 +435,20 @@ def join_environments(alike: list[Run]) -> None:
 
 def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
     """An arm is named by its exp_name, and by the settings in which arms of that name differ."""
+    forget_chance(runs)
     for step, unseen in [(join_environments, {"files": None}), (part_further, {})]:
         keys = {run: json.dumps(run.settings | unseen, sort_keys=True) for run in runs}
         for alike in grouped(runs, keys.__getitem__).values():
             step(alike)
 
-    known = {key for run in runs for key in [*run.settings, *run.flags]}
+    known = {key for run in runs for key in [*run.settings, *run.flags, "task"]}
     known -= {"exp_name", "experiment"}
     for key in [name.lstrip("-").replace("-", "_") for name in pool]:
         if key not in known:
             raise ValueError(f"--pool {key} is none of {', '.join(sorted(known))}")
         for run in runs:
             run.settings.pop(key, None)
+            run.prints = {} if key == "task" else run.prints
             if key == "env_ids" and run.experiment == "task":  # references stay apart
                 run.settings["tasks"] = "several" if run.is_sequence else "one"
 
@@ -416,9 +459,12 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
             run.name = run.arm = f"{exp_name} ({marks})" if marks else exp_name
 
     timetables: dict[str, set[Any]] = defaultdict(set)
+    prints: dict[str, dict[str, str]] = defaultdict(dict)
     for run in runs:  # its steps, its tasks, and when it evaluates and switches, in any order
         tasks = run.tasks if run.experiment == "task" else []
         visits = frozenset((task, run.cycle.count(task)) for task in tasks)
+        prints[run.name] |= run.prints
+        run.prints = prints[run.name]
         run.timetables = timetables[run.name]
         run.timetables.add((run.total, frozenset(tasks), (run.steps[1], visits)))
 
@@ -440,8 +486,9 @@ def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
 
 def can_be_reference(alone: Run, run: Run) -> bool:
     """Whether the two have the same encoder and settings. A method may add flags of its own."""
-    free = "exp_name script files shortcuts env_ids tasks task_steps total_timesteps looks".split()
+    free = "exp_name script files task env_ids tasks task_steps total_timesteps looks".split()
     is_alike = all(run.settings.get(k) == x for k, x in alone.settings.items() if k not in free)
+    is_alike = is_alike and not changed_tasks(alone, run)
     return is_alike and alone.config["encoder"] == run.config["encoder"] and "evals" in alone.logs
 
 
@@ -510,7 +557,7 @@ def pack(runs: list[Run], path: Path, add: bool = False) -> None:
     earlier = {}
     if path.exists():
         with zipfile.ZipFile(path) as old:
-            earlier = {name: old.read(name) for name in old.namelist()}
+            earlier = {name: slim_file(name, old.read(name)) for name in old.namelist()}
     members = dict(earlier) if add else {}
     taken = {name.partition("/")[0] for name in members}
     for i, run in enumerate(runs):
@@ -751,6 +798,8 @@ def why_unlike(a: Run, b: Run, metric: str = "") -> str:
     """Two scores of one name measure different things if they cover other steps or tasks."""
     if a.is_imported != b.is_imported:
         return "one has training returns, and the other evaluations"
+    if changed := changed_tasks(a, b):
+        return f"the task differs ({', '.join(changed)}). If that is no matter, give --pool task"
     totals, tasks, windows = zip(*(zip(*x.timetables, strict=True) for x in (a, b)), strict=True)
     if set(totals[0]) != set(totals[1]):
         steps = " and ".join(str(max(own)) for own in totals)
@@ -1303,7 +1352,7 @@ def sweep_rows(runs: list[Run], primary: Sequence[str]) -> DataFrame:
     """The scores of arms of one exp_name, once for each flag that varies among them."""
     tables = [DataFrame(columns=["env_id", "metric"])]
     for namesakes in grouped(runs, lambda run: run.settings["exp_name"]).values():
-        for flag in set(varying_settings(namesakes)) - {"script", "files"}:
+        for flag in set(varying_settings(namesakes)) - {"script", "files", "task"}:
             for own in grouped(namesakes, lambda run: run.name).values():
                 family = json.dumps(own[0].settings | {flag: None}, sort_keys=True)
                 marks = {"flag": flag, "tick": show_setting(own[0], flag), "family": family}
@@ -1619,6 +1668,11 @@ def reference_notes(runs: list[Run]) -> Iterator[str]:
             yield f"{arm} has no forward transfer: no single arm on one task has its settings."
 
 
+def pretraining(config: dict[str, Any]) -> int:
+    source = config.get("source")
+    return source["step"] + pretraining(source) if source else 0
+
+
 def run_notes(runs: list[Run], papers: Sequence[Run] = ()) -> Iterator[str]:
     """What was pooled, and what the runs lack."""
     for (arm, _, seed), own in grouped(runs, lambda x: (x.name, x.env_id, x.seed)).items():
@@ -1626,6 +1680,10 @@ def run_notes(runs: list[Run], papers: Sequence[Run] = ()) -> Iterator[str]:
             finals = [x.logs["evals"].groupby("step")["return"].mean().iloc[-1] for x in own]
             listed = ", ".join(f"{x.path} ({y:.3f})" for x, y in zip(own, finals, strict=True))
             yield f"Runs of seed {seed} of {arm} differ, and count as their mean: {listed}."
+
+    for arm, own in grouped([x for x in runs if x.config.get("source")], lambda x: x.arm).items():
+        steps = " or ".join(f"{n:,}" for n in sorted({pretraining(run.config) for run in own}))
+        yield f"{arm} starts from weights with {steps} steps of pretraining, which no curve shows."
 
     setups = [{"precision": x.config.get("precision")} | x.config.get("versions", {}) for x in runs]
     for name, values in DataFrame(setups, dtype=object).items():

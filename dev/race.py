@@ -87,7 +87,7 @@ def ours(script: Any, task: str, seed: int) -> dict[str, Any]:
         advance(run, steps, episodes, scalars)
         judge.watch(steps, episodes)
 
-    flags = f"{row.flags()} --eval-episodes 0 --seed {seed} --no-cuda --shortcuts --run-dir"
+    flags = f"{row.flags()} --eval-episodes 0 --seed {seed} --no-cuda --run-dir"
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(script.Run, "advance", watched),

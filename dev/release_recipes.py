@@ -2,17 +2,18 @@
 
     python dev/release_recipes.py ewc
 
-A changed recipe gets a new label, so the runs of its earlier version no longer open in it.
+A changed recipe gets a new label, so the runs of its earlier version need --resume-edited in it.
 """
 
 import argparse
-import json
+import re
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tools"))
 import recipe  # noqa: E402
-from variants.released import REGISTER, digest_of  # noqa: E402
+from variants.notes import directives, notes_of  # noqa: E402
+from variants.stamp import digest_of  # noqa: E402
 
 
 def main() -> None:
@@ -27,15 +28,16 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    register = json.loads(REGISTER.read_bytes())
     for name in args.recipes:
-        digest = digest_of(recipe.read(recipe.RECIPES[name]))
-        entry = register.setdefault(name, {"digest": digest, "label": name})
-        if entry["digest"] != digest and not args.same_arithmetic:
-            entry["label"] = f"{name}@{digest[:6]}"
-        entry["digest"] = digest
-    text = json.dumps(register, indent=2, sort_keys=True)
-    REGISTER.write_text(text + "\n", encoding="utf-8", newline="\n")
+        diff = recipe.read(recipe.RECIPES[name])
+        digest = digest_of(diff)
+        old, _, label = (directives(diff, "Released") or [f"{digest} {name}"])[0].partition(" ")
+        if old != digest and not args.same_arithmetic:
+            label = f"{name}@{digest[:6]}"
+        notes = re.sub(r"(?m)^Released: .*", "", notes_of(diff)).rstrip()
+        line = f"Released: {digest} {label}".strip()
+        text = f"{notes}\n\n{line}\n{diff.removeprefix(notes_of(diff))}"
+        recipe.RECIPES[name].write_text(text, encoding="utf-8", newline="\n")
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def time_ours(script: Any, flags: str) -> Spent:
 
     names = ("main", "collect_rollout", "update")
     parts = {name: timed(name, getattr(script, name)) for name in names}
-    command = ["speed", *flags.split(), "--shortcuts", "--eval-episodes", "0", "--run-dir"]
+    command = ["speed", *flags.split(), "--eval-episodes", "0", "--run-dir"]
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.multiple(script, **parts),  # type: ignore[call-overload]

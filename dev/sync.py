@@ -5,8 +5,8 @@
 
 Below its docstring a script is shared code, cut by blocks that run from `# >>> encoder` to
 `# <<< encoder`, or the same with `experiment`. Shared code goes to all three siblings, and a block
-to the one with the same encoder or experiment. The header and the docstring are each script's own.
-Each script's first line then gets the checksum by which it knows that it is as released.
+to the one with the same encoder or experiment. The docstring is each script's own, and so is the
+checksum, which is renewed. No script may grow past MOST_LINES.
 """
 
 import argparse
@@ -31,6 +31,7 @@ SCRIPTS = {
     for encoder in ("cnn", "gnn")
     for experiment in ("domain", "task")
 }
+MOST_LINES = 1050
 BLOCK = re.compile(r"^ *# >>> (encoder|experiment)\n.*?^ *# <<< \1\n", re.MULTILINE | re.DOTALL)
 MARKER = re.compile(r"^ *# (>>>|<<<) ", re.MULTILINE)
 
@@ -119,6 +120,9 @@ def main() -> None:
             if found := drift(ROOT):
                 advice = "Run dev/sync.py on the one that is right."
                 sys.exit(f"{found}The scripts have drifted. {advice}")
+            for name in SCRIPTS:
+                if (ROOT / name).read_bytes().count(b"\n") > MOST_LINES:
+                    sys.exit(f"error: {name} has more than {MOST_LINES} lines")
             print("The four scripts are in step.")
         elif args.script.name in SCRIPTS:
             sync(args.script)

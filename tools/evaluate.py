@@ -25,7 +25,7 @@ import tyro
 
 from playback import film
 from playback.episodes import Outcome, play
-from playback.loading import check_files, load, require
+from playback.loading import load, require
 
 COLUMNS = ["step", "env_id", "domain", "episodes", "return", "success"]
 EPISODE_COLUMNS = ["step", "env_id", "domain", "episode", "seed", "return", "length", "success"]
@@ -60,9 +60,9 @@ class Args:
     out: Path | None = None
     """a new CSV file, which gets the columns of evals.csv"""
     script: Path | None = None
-    """use this script's code instead; you vouch that its network is the run's"""
+    """use this script's code instead"""
     check: bool = True
-    """stop if your files have changed, or if the logged evaluation cannot be repeated"""
+    """stop if a task or the network has changed, or the logged evaluation cannot be repeated"""
 
 
 def check_against_the_log(script: Any, agent: Any, folder: Path, step: int) -> None:
@@ -158,15 +158,13 @@ def report(args: Args, step: int, played: dict[tuple[str, str], list[Outcome]]) 
 
 def run(args: Args) -> None:
     check_options(args)
-    script, agent, step, config = load(args.run, args.checkpoint, args.script)
+    script, agent, step = load(args.run, args.checkpoint, args.script, args.check)
     flags = agent.args
     layouts: Any = args.seeds or [None] * (args.episodes or flags.eval_episodes or 32)
     require(set(args.film) <= set(range(len(layouts))), f"--film needs 0 to {len(layouts) - 1}")
     require(not args.graph or film.has_graph(script, agent), "--graph needs objects or relations")
     if args.check:
-        check_files(script, flags, config)
         check_against_the_log(script, agent, args.run, step)
-        check_files(script, flags, config)  # those that only playing reads
     if args.relabel:
         require(script.EXPERIMENT == "domain", "--relabel needs a run of a domain script")
         flags.relabel = args.relabel

@@ -16,8 +16,7 @@ from pathlib import Path
 
 from variants.merge import Misfit, edited, merged, owners_of
 from variants.notes import directives, header_of, notes_of, with_notes
-from variants.released import label_of
-from variants.stamp import PLAIN, release_of, stamped
+from variants.stamp import STAMP, is_plain, label_of, stamped
 
 TOOLS = Path(__file__).resolve().parent
 ROOT = TOOLS.parent
@@ -85,7 +84,7 @@ def apply(recipes: str, script: Path, without: Collection[str] = ()) -> str:
     bundles_first = sorted(diffs, key=lambda name: -len(included(name)))
     variant = with_notes(variant, [diffs[name] for name in bundles_first])
     label = label_of(diffs)
-    return stamped(variant, label) if label and release_of(source) == PLAIN else variant
+    return stamped(variant, label) if label and is_plain(source) else variant
 
 
 def kind_of(source: str) -> list[str]:
@@ -104,6 +103,7 @@ def own_part(name: str, base: Path, variant: Path) -> str:
     old = read(base)
     new = read(variant).rstrip("\n") + "\n"
     new = header_of(old) + new.removeprefix(header_of(new))
+    new = STAMP.sub(lambda _: next(STAMP.finditer(old))[0], new)
     if new == old or kind_of(new) != kind_of(old):
         sys.exit(f"error: {variant} must be a changed copy of {base.name}, as the {name} recipe is")
 

@@ -27,6 +27,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import recipe
@@ -244,16 +245,20 @@ def unpacked(args: argparse.Namespace, jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if job.run_dir.name not in held]
 
 
+def is_stranger(run: str, planned: set[str]) -> bool:
+    """Whether it stands for a run of the plan, but was made with other code, flags or tasks."""
+    unmarked = partial(re.sub, r"(__[0-9a-f]{8})?(__\d+)$", r"\2")
+    return run not in planned and unmarked(run) in map(unmarked, planned)
+
+
 def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
     held = pack.held(args.pack) if args.pack else set()  # those are read from the zip alone
-    paths = [args.out]
-    if (args.suite or args.entries) and plan.has_strangers:  # they are no part of this study
-        runs = [job.run_dir for job in plan.jobs]
-        paths = [args.pack / run.name if run.name in held else run for run in runs]
-        paths = [path for path in paths if path.name in held or path.exists() or args.dry_run]
-    elif args.pack and (args.pack.exists() or args.dry_run):
-        folders = sorted(config.parent for config in args.out.rglob("config.json"))
-        paths = [args.pack, *(folder for folder in folders if folder.name not in held)]
+    folders = [x.parent for x in sorted(args.out.rglob("config.json")) if x.parent.name not in held]
+    runs = [*(args.pack / name for name in sorted(held)), *folders]
+    planned = {job.run_dir.name for job in plan.jobs}
+    paths = [args.pack, *folders] if held or args.pack and args.dry_run else [args.out]
+    if args.entries and any(is_stranger(run.name, planned) for run in runs):
+        paths = [run for run in runs if not is_stranger(run.name, planned)]
     command = [sys.executable, ROOT / "analyze.py", *paths, *args.report_flags]
     command += ["--out", args.out / "report"]
     is_whole = not (args.only or args.flags or args.grid)  # a part may lack an arm or a score
@@ -272,9 +277,15 @@ def problems(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
     return lines
 
 
-def is_outdated(job: Job) -> bool:
-    config = reuse.read_config(job.run_dir) or {}
-    return bool(config.get("edits") or reuse.changed_files(config))
+def retire_outdated(args: argparse.Namespace, arm: list[Job]) -> None:
+    finished = [job for job in arm if job.finished]
+    if finished and reuse.is_outdated(finished[0], is_local=not args.slurm):
+        problem = f"{finished[0].run_dir} no longer repeats its last evaluation"
+        if unpacked(args, arm) != arm:
+            raise RuntimeError(f"{problem}, and {args.pack} holds its arm: give another --pack")
+        print(f"{problem}. Its arm moves to {args.out / 'outdated'}, and trains anew.")
+        for job in filter(lambda job: job.config, arm):
+            reuse.retire(job)
 
 
 def tuned_runs(args: argparse.Namespace, plan: Plan) -> dict[str, list[Path]]:
@@ -286,6 +297,8 @@ def tuned_runs(args: argparse.Namespace, plan: Plan) -> dict[str, list[Path]]:
 
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     """Trains and analyses. Returns what went wrong, or else the analysis's exit status."""
+    for arm in plan.own_arms:
+        retire_outdated(args, arm)
     jobs = unpacked(args, plan.jobs)
     skipped = len(plan.jobs) - len(jobs)
     write_snapshots(plan.snapshots)
@@ -305,11 +318,6 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
         print(tune.advice(args.tune, tuned_runs(args, plan), args.measure))
     if reused:
         print(f"{reused} of the {len(plan.jobs)} runs were reused, not trained now.")
-    if outdated := [job for job in todo if is_outdated(job)]:
-        print(
-            f"note: a file changed while {len(outdated)} of the runs read it, or after. They are "
-            "arms of their own, and the same command trains them anew."
-        )
     return "\n".join(problems(args, jobs)) or status
 
 

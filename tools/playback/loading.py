@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -33,34 +34,28 @@ def script_of(folder: Path, config: dict[str, Any], checkpoint: dict[str, Any]) 
     return scripts[0]
 
 
-def hash_of(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+def go_home(folder: Path, config: dict[str, Any]) -> Path:
+    """Work where the run did, if its code still lies there. Gives the script's own folder."""
+    here = str(Path.cwd())
+    start = Path(config.get("working_dir") or str(folder).removesuffix(config["args"]["run_dir"]))
+    modules = re.findall(r"'(\w+)[\w.]*:\w", str(config["args"]))
+    found = [path for name in [*modules, config["script"]] for path in start.glob(f"{name}*")]
+    if found and start != folder:
+        os.chdir(start)
+    program = Path(config.get("program", ".")).absolute()
+    places = config.get("import_path", [str(program.parent if program.is_file() else here)])
+    copies = [str(folder)] * ("modules" in config and "files" not in config)  # kept in the folder
+    sys.path[:0] = [*copies, *places, str(Path.cwd()), here]
+    return Path(places[0])
 
 
-def go_to_the_files(folder: Path, config: dict[str, Any]) -> Path:
-    """Work where the run did, or here if its files have moved. Gives the script's own folder."""
-    here = Path.cwd()
-    sys.path.insert(0, str(here))
-    files = {Path(path): digest for path, digest in config.get("files", {}).items()}
-    if files and all(path.is_dir() or hash_of(path) == old for path, old in files.items()):
-        sys.path[:0] = config["import_path"]
-        os.chdir(config["working_dir"] if Path(config["working_dir"]).is_dir() else here)
-        return Path(config["import_path"][0])
-
-    copies = {} if files else config.get("modules", {})  # earlier releases copied modules
-    if any(hash_of(here / name) != digest for name, digest in copies.items()):
-        sys.path.insert(0, str(folder))
-    sys.path += config.get("import_path", [])
-    return here
-
-
-def import_script(path: Path, home: Path) -> Any:
+def import_script(path: Path, home: Path | None) -> Any:
     """`__file__` is in `home`, for a script that opens data beside itself."""
     sys.dont_write_bytecode = True
     spec: Any = importlib.util.spec_from_file_location("evaluated_script", path)
     require(spec, f"{path} is not a Python file")
     sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
-    if b"co_filename" in path.read_bytes():  # or it would take its own text from there
+    if home and (home / path.name).exists():
         script.__file__ = str(home / path.name)
     try:
         spec.loader.exec_module(script)
@@ -69,8 +64,8 @@ def import_script(path: Path, home: Path) -> Any:
     return script
 
 
-def load(folder: Path, name: str, own_script: Path | None) -> tuple[Any, Any, int, dict[str, Any]]:
-    """The run's script, its agent, the step of the checkpoint, and config.json."""
+def load(folder: Path, name: str, own_script: Path | None, check: bool) -> tuple[Any, Any, int]:
+    """The run's script, its agent, and the step of the checkpoint."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
         checkpoint = torch.load(folder / name, "cpu", weights_only=True)
@@ -78,22 +73,17 @@ def load(folder: Path, name: str, own_script: Path | None) -> tuple[Any, Any, in
     except Exception as error:
         sys.exit(f"error: {folder} is no whole run folder with {name}: {error}")
 
-    home = go_to_the_files(folder, config)
-    script = import_script(path, own_script.parent if own_script else home)
-    unchecked = {"check": False} if hasattr(script, "is_own") else {}  # this tool checks
-    agent = script.load_agent(folder, name, **unchecked)
+    home = go_home(folder, config)
+    knows_home = config.keys() & {"program", "import_path"} and not own_script
+    script = import_script(path, home if knows_home else None)
+    options = {"check": check and "outputs" in checkpoint} if "code" in checkpoint else {}
+    agent = script.load_agent(folder, name, **options)
     agent.args = script.Args(**script.read_config(folder)["args"])
     if config["device"] == "cuda" and torch.cuda.is_available():
         agent.to("cuda")
-    return script, agent, checkpoint["step"], config
-
-
-def check_files(script: Any, flags: Any, config: dict[str, Any]) -> None:
-    """A file that has been read must be as it was when the run last trained, wherever it lies."""
-    trained = config.get("files", {})
-    names = {Path(path).name for path in trained}
-    for path, digest in script.own_files(flags).items() if trained else ():
-        require(
-            Path(path).name not in names or digest in trained.values(),
-            f"{path} has changed since the run trained. Put it back, or pass --no-check",
-        )
+    if check and "fingerprint" in config and not config.get("edits"):
+        now = script.fingerprint(agent.args)
+        for task in now.keys() & config["fingerprint"].keys() - {"modules"}:
+            is_same = now[task] == config["fingerprint"][task]
+            require(is_same, f"{task} has changed since the run. Put it back, or pass --no-check")
+    return script, agent, checkpoint["step"]

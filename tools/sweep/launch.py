@@ -18,19 +18,17 @@ import filelock
 # The launcher's own lines in a job's log. They part one attempt from the next.
 ATTEMPT = "==== attempt: "
 EXIT = "==== exit status: "
-# A log is up to date, and in UTF-8 whatever the locale.
-LOG_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+# A log is up to date, and in UTF-8 whatever the locale. A set of strings has one order.
+VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+VARIABLES["PYTHONHASHSEED"] = "0"
 FRESH_STARTS = 3  # or a run that is longer than a Slurm job would start again for ever
 SQUEUE_TRIES = 60  # five minutes
 # Runs a snapshot as if it lay where the original does, so that it finds the modules and data there.
-# A script that takes its own text from `__file__` must get the snapshot's name in it.
 RUNNER = """import os, sys
-_, __file__, *sys.argv = sys.argv
+_, __file__, _snapshot, *_flags = sys.argv
+sys.argv = [__file__, *_flags]
 sys.path[0] = os.path.dirname(os.path.realpath(__file__))
-with open(sys.argv[0], "rb") as _snapshot:
-    _source = _snapshot.read()
-__file__ = __file__ if b"co_filename" in _source else sys.argv[0]
-exec(compile(_source, sys.argv[0], "exec"))
+exec(compile(open(_snapshot, "rb").read(), _snapshot, "exec"))
 """
 
 
@@ -45,7 +43,6 @@ class Job:
     flags: list[str]
     run_dir: Path
     original: Path | None = None  # of which `script` is a snapshot
-    is_edited: bool = False
     is_fresh: bool = False  # whether this attempt began at step 0
 
     @property
@@ -60,13 +57,20 @@ class Job:
         return [python, "-c", RUNNER, str((self.original or self.script).absolute()), *arguments]
 
     @property
+    def config(self) -> dict[str, Any]:
+        """Empty where no run has begun, or the script itself will say what is wrong."""
+        try:
+            return dict(json.loads((self.run_dir / "config.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    @property
     def is_resumable(self) -> bool:
         """An edited script, or a module of the user's, may hold state that a checkpoint lacks."""
-        try:
-            files = json.loads((self.run_dir / "config.json").read_bytes()).get("first_files")
-        except (OSError, ValueError):
-            files = None
-        return "--resume-edited" in self.flags or not (self.is_edited or files)
+        marks = self.config.get("fingerprint", {})
+        has_modules = marks.get("modules") or ":" in "".join(marks)
+        is_edited = self.config.get("release") == "edited"
+        return "--resume-edited" in self.flags or not (is_edited or has_modules)
 
     @property
     def log(self) -> Path:
@@ -104,7 +108,7 @@ class Job:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | LOG_VARIABLES | variables,
+                env=os.environ | VARIABLES | variables,
             )
 
     def status(self, wait: Callable[[], int | None]) -> int | None:

@@ -1,10 +1,8 @@
 """A zip of slim run folders that grows with a study, so that a lost machine costs little."""
 
-import json
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -23,22 +21,6 @@ def held(pack: Path) -> set[str]:
     except (zipfile.BadZipFile, zlib.error) as error:
         raise RuntimeError(f"{pack} is damaged: {error}") from error
     return {folder for folder, _, file in members if file == "finished"}
-
-
-def configs(pack: Path) -> dict[str, dict[str, Any]]:
-    """The config.json of each finished run, by its folder's name."""
-    names = held(pack)
-    if not names:
-        return {}
-
-    found = {}
-    with zipfile.ZipFile(pack) as archive:
-        for name in sorted(names):
-            try:
-                found[name] = json.loads(archive.read(f"{name}/config.json"))
-            except (KeyError, ValueError) as error:
-                raise RuntimeError(f"{pack} has no valid {name}/config.json") from error
-    return found
 
 
 def add_finished(pack: Path, jobs: list[Job]) -> None:

@@ -12,7 +12,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from sweep.launch import Job
-from sweep.reuse import read_config
 
 
 def last_step(log: Path) -> int:
@@ -27,7 +26,7 @@ def last_step(log: Path) -> int:
 
 def budget(job: Job) -> int | None:
     """From its config.json, or from its flags if it has not begun."""
-    saved = (read_config(job.run_dir) or {}).get("args", {}).get("total_timesteps")
+    saved = job.config.get("args", {}).get("total_timesteps")
     asked = re.findall(r"--total[-_]timesteps[ =](\d[\d_]*)", " ".join(job.flags))
     return saved or (int(asked[-1]) if asked else None)
 

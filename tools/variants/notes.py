@@ -4,7 +4,7 @@ import ast
 import re
 import textwrap
 
-DIRECTIVE = re.compile(r"(Includes|Needs|Not with): ")
+DIRECTIVE = re.compile(r"(Includes|Needs|Not with|Released): ")
 HEADING = "\n\nThis variant has these recipes.\n\n"
 
 
