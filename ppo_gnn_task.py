@@ -694,7 +694,6 @@ def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
         run.writer.add_scalar(f"eval/{env_id}/{domain}/success", success, run.step)
         if run.step == args.total_timesteps:
             tqdm.write(f"{env_id:32}  {domain:8}  return {mean:.3f}  success {success:.3f}")
-
     seed_libraries(derive_seed(args.seed, "metrics"))
     views = np.vstack([random_views(args, x, 256) for x in dict.fromkeys(schedule(args))])
     for name, value in measure(agent, torch.as_tensor(views, device=device_of(agent))).items():
@@ -731,7 +730,7 @@ def source_of(names: list[str], without: str = "\0") -> str:
     """A digest of the source of these modules, leaving out this script and the libraries."""
     modules = [sys.modules.get(name) for name in names if name.partition(".")[0] not in LIBRARIES]
     files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
-    files = {x for x in files - {__file__} if os.path.isfile(x) and not x.startswith(STANDARD)}
+    files = {x for x in files - {__file__} if os.path.isfile(x) and not re.match(STANDARD, x)}
     texts = sorted(Path(file).read_text("latin-1") for file in files if without not in file)
     return sha256(repr(texts).encode()).hexdigest()[:8] if texts else ""
 
@@ -751,15 +750,15 @@ def fingerprint(args: Args) -> dict[str, str]:
 PACKAGES = ("torch", "torch_geometric", "gymnasium", "minigrid", "numpy")
 LIBRARIES = (*PACKAGES, "mp_ppo", "sitecustomize", "_remote_module_non_scriptable")
 WANDB = {"resume": "allow", "allow_val_change": True, "sync_tensorboard": True}
-STANDARD = os.path.dirname(os.__file__)  # where Python's own modules lie
+STANDARD = re.escape(os.path.dirname(os.__file__)) + "(?!.*-packages)"  # Python's own modules
 LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,success")
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"plain 9b394b46"  # as released; if edited, it needs --resume-edited
+CHECKSUM = b"plain 1015dfe4"  # as released; if edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
-EDITED = "this code is edited, uses your modules, or did not begin the run: see --resume-edited"
+EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"
 FREE_FLAGS = """exp_name cuda torch_deterministic track capture_video run_dir resume resume_edited
     keep_checkpoints eval_episodes eval_env_ids""".split()  # --resume may change these
 
@@ -839,6 +838,7 @@ class Run:
             self.config["source"] = start_from(Path(args.init_from), agent)
         with refusing(f"--run-dir {self.dir} is not writable, or another process has its .lock"):
             self.lock = filelock.FileLock(self.dir / ".lock", blocking=False).acquire()
+        self.place = self.dir.stat()
         if has_begun:
             self.restore(read_checkpoint(self.dir / "checkpoint.pt"), read_config(self.dir))
         command = shlex.join([sys.executable, *sys.argv, "--resume", "--run-dir", str(self.dir)])
@@ -868,9 +868,8 @@ class Run:
             sys.exit(0)
         now = self.config["fingerprint"]
         edits = {now[x] for x in now if earlier.get("fingerprint", now).get(x, now[x]) != now[x]}
-        is_ours = RELEASE != "edited" and not now["modules"] and ":" not in "".join(now)
+        is_ours = RELEASE != "edited" and not (edits or now["modules"] or ":" in "".join(now))
         require(self.args.resume_edited or is_ours and RELEASE in saved["code"], EDITED)
-        require(self.args.resume_edited or not edits, "the task has changed: see --resume-edited")
         edits |= {SHA256, *earlier.get("edits", [])} - {earlier["script_sha256"]}
         self.config = earlier | {"args": asdict(self.args), "edits": sorted(edits)}
         self.agent.precision = earlier["precision"]
@@ -888,7 +887,7 @@ class Run:
                 self.logged[name] = size, data[:size].count(b"\n") - 1
 
     def advance(self, steps: int, episodes: list[Episode], scalars: Scalars) -> None:
-        """Log a rollout, and count its steps."""
+        require(os.path.samestat(self.place, self.dir.stat()), f"{self.dir} was replaced")
         require(all("episode" in x for x in episodes), "what ends episodes must go inside make_env")
         phase = self.step // self.args.phase_steps
         for x in episodes:
@@ -932,6 +931,7 @@ class Run:
 
     @contextmanager
     def opened(self, name: str, mode: str) -> Any:
+        require(os.path.samestat(self.place, self.dir.stat()), f"{self.dir} was replaced")
         with refusing(self.advice), open(self.dir / name, mode, -1, "utf-8", newline="") as file:
             yield file
             file.flush()

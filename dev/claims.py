@@ -1,12 +1,12 @@
-"""Judge the claims of suites.py from a report's scores and comparisons."""
+"""The claims, each with the one measure that was fixed for it beforehand, and their judging."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pandas import DataFrame, Series
 from scipy import stats
 
 from analyze import ALPHA, verdict
-from sweep.suites import MARGIN, SUITES, Claim, design_of
+from sweep.suites import ENVS, MARGIN, SUITES, design_of
 
 NAMES = {
     "ppo_cnn_domain": "CNN",
@@ -21,6 +21,83 @@ COLUMNS = """claim suite env_id metric arm against seeds planned value against_v
 Row = dict[str, Any]
 
 
+# ==== The claims ==================================================================================
+class Claim(NamedTuple):
+    """`arm` is held against another arm or a fixed level, and should come out as `holds_if`."""
+
+    text: str
+    suite: str
+    label: str  # of the entry whose runs judge it
+    metric: str
+    arm: str
+    against: str | float
+    holds_if: str  # one or more of: lower, equivalent, higher
+    spread: bool = False  # compare the SDs between seeds, not the means
+
+
+CNN_DOMAIN = "ppo_cnn_domain"
+GNN_DOMAIN = "ppo_gnn_domain"
+CNN_TASK = "ppo_cnn_task"
+GNN_TASK = "ppo_gnn_task"
+NO_HIGHER = "lower equivalent"
+BLIND_CEILING = 0.25  # on GoToDoor, where only the mission says which of four doors pays
+
+
+def domain_claims(suite: str) -> list[Claim]:
+    def gnn_is_lower(text: str, label: str, metric: str) -> Claim:
+        return Claim(text, suite, label, metric, GNN_DOMAIN, CNN_DOMAIN, "lower")
+
+    def stalls(arm: str) -> Claim:
+        text = "Neither converges on GoToDoor"
+        return Claim(text, suite, "door", "late_return", arm, BLIND_CEILING, NO_HIGHER)
+
+    return [
+        *(gnn_is_lower("The GNN loses less under a domain switch", x, "switch_gap") for x in ENVS),
+        gnn_is_lower("The CNN converges earlier on Empty", "empty", "area"),
+        *(gnn_is_lower("The GNN is steadier late", x, "late_sd") for x in ENVS),
+        stalls(CNN_DOMAIN),
+        stalls(GNN_DOMAIN),
+    ]
+
+
+def retraining_claim(arm: str, text: str, holds_if: str) -> Claim:
+    return Claim(text, "retraining", "empty-ids", "switch_gap", arm, 0, holds_if)
+
+
+def task_claim(text: str, metric: str, holds_if: str, spread: bool = False) -> Claim:
+    return Claim(text, "paper", "tasks", metric, GNN_TASK, CNN_TASK, holds_if, spread)
+
+
+def graph_claim(readout: str) -> Claim:
+    king = f"king-{readout}"
+    none = f"none-{readout}"
+    return Claim("Message passing helps", "graphs", king, "area", king, none, "higher")
+
+
+def replay_claims(arm: str) -> list[Claim]:
+    where = ("continual", "mission", "forgetting")
+    return [
+        Claim("Some forgetting is left", *where, arm, 0, "higher"),
+        Claim("Replay lessens it", *where, f"{arm}_replay", arm, "lower"),
+    ]
+
+
+CLAIMS = [
+    *domain_claims("paper"),
+    retraining_claim(GNN_DOMAIN, "The GNN needs no retraining", NO_HIGHER),
+    retraining_claim(CNN_DOMAIN, "The CNN needs retraining", "higher"),
+    task_claim("The two are comparable under task switches", "average_performance", "equivalent"),
+    task_claim("The GNN varies less between runs", "average_performance", "lower", spread=True),
+    task_claim("The GNN forgets less", "forgetting", "lower"),
+    *domain_claims("sb3"),
+    graph_claim("flatten"),
+    graph_claim("mean"),
+    *replay_claims(CNN_TASK),
+    *replay_claims(GNN_TASK),
+]
+
+
+# ==== Judging =====================================================================================
 def name_of(arm: str) -> str:
     return NAMES.get(arm, arm)
 

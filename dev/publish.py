@@ -20,7 +20,8 @@ import analyze  # noqa: E402
 import claims  # noqa: E402
 import pictures  # noqa: E402
 import tables  # noqa: E402
-from sweep.suites import CLAIMS, MARGIN, SUITES, Claim, design_of, primary_metrics  # noqa: E402
+from claims import CLAIMS, Claim  # noqa: E402
+from sweep.suites import MARGIN, SUITES, design_of  # noqa: E402
 
 FIGURES = {  # each suite that gets CSV files, with its figures
     "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
@@ -68,7 +69,7 @@ def write_report(suite: str, pack: Path, out: Path) -> None:
     metrics = set(analyze.score_runs(runs)["metric"])
     analyze.label_arms(runs, [f"{arm}={claims.name_of(arm)}" for arm in arms])
     pairs = analyze.arm_pairs(runs, [arm for arm in design_of(suite).baselines if arm in arms])
-    primary = tuple(metric for metric in primary_metrics(suite) if metric in metrics)
+    primary = tuple(metric for metric in design_of(suite).primary if metric in metrics)
     found = {
         "scores": analyze.score_runs(runs),
         "comparisons": analyze.compare(runs, pairs, primary, MARGIN)[analyze.COMPARISON_COLUMNS],

@@ -5,20 +5,15 @@
 Each has one thread and no evaluation. They take turns within each repeat.
 """
 
-import importlib
 import os
 import sys
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import tyro
 
-from speed import ROOT, median_and_range, print_row, time_ours
-
-# isort: split
-import recipe  # speed.py has put tools/ on the path
+from speed import load_variant, median_and_range, print_row, time_ours
 
 CONTESTANTS = {
     "the paper's GNN": ("ppo_gnn_domain", ""),
@@ -45,11 +40,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         sys.path.insert(0, folder)
-        for number, (base, names) in enumerate(CONTESTANTS.values()):
-            path = ROOT / f"{base}.py"
-            text = recipe.apply(names, path) if names else recipe.read(path)
-            Path(folder, f"contestant_{number}.py").write_text(text, encoding="utf-8")
-        scripts = [importlib.import_module(f"contestant_{i}") for i in range(len(CONTESTANTS))]
+        scripts = [load_variant(base, names, folder) for base, names in CONTESTANTS.values()]
         for script in scripts:
             time_ours(script, f"{flags} 1000")  # or late imports would slow the first alone
         seconds = [

@@ -3,14 +3,15 @@
     python dev/speed.py                             whole runs, which take hours
     python dev/speed.py --steps 5000 --envs empty   a quick look
 
-Each has one thread and no evaluation. They take turns within each repeat, so that a change in the
-machine's load meets them all.
+Each has one thread and no evaluation. Ours run as they are, and with the recipe `reuse`. They
+take turns within each repeat, so that a change in the machine's load meets them all.
 """
 
 import contextlib
 import importlib
 import io
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
@@ -28,12 +30,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT), str(ROOT / "tools")]
+import recipe  # noqa: E402
 from sb3_baseline import make_model  # noqa: E402
 from sweep.suites import ENVS  # noqa: E402
 
 COLUMNS = [
     "encoder",
     "task",
+    "recipe",
     "precision",
     "steps/s",
     "SB3 steps/s",
@@ -153,20 +157,30 @@ def figures(steps: int, ours: list[Spent], theirs: list[float], view_seconds: fl
     ]
 
 
+def load_variant(base: str, names: str, folder: str) -> Any:
+    """The script with these recipes, or as it is, imported from a folder on the path."""
+    path = ROOT / f"{base}.py"
+    name = "timed_" + re.sub(r"\W", "_", f"{base}_{names}")
+    text = recipe.apply(names, path) if names else recipe.read(path)
+    Path(folder, f"{name}.py").write_text(text, encoding="utf-8")
+    importlib.invalidate_caches()
+    return importlib.import_module(name)
+
+
 def race(
-    args: Args, script: Any, env_id: str, steps: int, repeats: int
-) -> tuple[dict[str, list[Spent]], list[float]]:
-    """Our runs in each precision, and Stable-Baselines3's seconds for as many steps."""
-    ours: dict[str, list[Spent]] = {precision: [] for precision in args.precisions}
+    args: Args, scripts: dict[str, Any], env_id: str, steps: int, repeats: int
+) -> tuple[dict[tuple[str, str], list[Spent]], list[float]]:
+    """Our runs in each form, and Stable-Baselines3's seconds for as many steps."""
+    ours: dict[Any, list[Spent]] = {pair: [] for pair in product(scripts, args.precisions)}
     theirs = []
     for seed in range(1, repeats + 1):
         flags = f"--env-id {env_id} --switch-prob 0 --total-timesteps {steps} --seed {seed}"
         if args.device == "cpu":
             flags += " --no-cuda"
-        for precision, runs in ours.items():
-            runs.append(time_ours(script, f"{flags} --precision {precision}"))
+        for (names, precision), runs in ours.items():
+            runs.append(time_ours(scripts[names], f"{flags} --precision {precision}"))
         timed = min(steps, args.baseline_steps or steps)
-        theirs.append(time_theirs(script, env_id, timed, seed, args.device) * steps / timed)
+        theirs.append(time_theirs(scripts[""], env_id, timed, seed, args.device) * steps / timed)
     return ours, theirs
 
 
@@ -198,15 +212,17 @@ def main() -> None:
     print_row(COLUMNS)
     print_row(["---"] * len(COLUMNS))
 
-    for encoder in args.encoders:
-        script = importlib.import_module(f"ppo_{encoder}_domain")
-        race(args, script, ENVS["empty"], 1000, 1)  # or late imports would slow one side only
-        for env in args.envs:
-            ours, theirs = race(args, script, ENVS[env], args.steps, args.repeats)
-            for precision, runs in ours.items():
-                view_seconds = operations_per_view(script) / rates[precision]
-                row = figures(args.steps, runs, theirs, view_seconds)
-                print_row([encoder, env, precision, *row])
+    with tempfile.TemporaryDirectory() as folder:
+        sys.path.insert(0, folder)
+        for encoder in args.encoders:
+            scripts = {x: load_variant(f"ppo_{encoder}_domain", x, folder) for x in ("", "reuse")}
+            race(args, scripts, ENVS["empty"], 1000, 1)  # or late imports would slow one side only
+            for env in args.envs:
+                ours, theirs = race(args, scripts, ENVS[env], args.steps, args.repeats)
+                for (names, precision), runs in ours.items():
+                    view_seconds = operations_per_view(scripts[names]) / rates[precision]
+                    row = figures(args.steps, runs, theirs, view_seconds)
+                    print_row([encoder, env, names or "none", precision, *row])
 
 
 if __name__ == "__main__":

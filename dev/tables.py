@@ -7,10 +7,8 @@ import pandas as pd
 from pandas import DataFrame, Series
 
 import analyze
-from sweep.suites import PARTS, PARTS_STEPS, RACE, ROOMS, ZOO
+from sweep.suites import PARTS, PARTS_STEPS, ROOMS, ZOO
 from sweep.tiers import METHODS
-
-RACERS = ("solver", "sb3")
 
 
 def median_and_range(values: Series) -> str:
@@ -61,19 +59,6 @@ def parts(results: Path) -> DataFrame:
     return DataFrame(rows)
 
 
-def race(results: Path) -> DataFrame:
-    table = pd.read_csv(results / "zoo" / "race.csv").sort_values("seed")
-    seconds = table["seconds"].map("{:.0f}".format)
-    table["shown"] = seconds.where(table["reached"], "over " + seconds)
-    rows = []
-    for task in RACE:
-        ours, theirs = (table[(table["task"] == task) & (table["agent"] == x)] for x in RACERS)
-        row = {"Task": task, "solver": ", ".join(ours["shown"])}
-        row["Stable-Baselines3"] = ", ".join(theirs["shown"])
-        rows.append(row | {"Its return then": ", ".join(theirs["return"].map("{:.2f}".format))})
-    return DataFrame(rows)
-
-
 def encoders(results: Path) -> DataFrame:
     """A seed's score in larger rooms is its mean over them."""
     runs = analyze.load(results / "encoders" / "runs.zip")
@@ -112,4 +97,4 @@ def stream(results: Path) -> DataFrame:
     return table[~table["Arm"].str.startswith("alone-")]
 
 
-MAKERS = {x.__name__: x for x in (zoo, parts, race, encoders, tuning, sequence, stream)}
+MAKERS = {x.__name__: x for x in (zoo, parts, encoders, tuning, sequence, stream)}

@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -83,11 +84,6 @@ def cpu(has_bf16):
     return partial(_bf16, has_bf16)
 
 
-def two_threads(module):
-    os.environ["OMP_NUM_THREADS"] = "2"
-    torch.set_num_threads(2)
-
-
 def nan_loss(ppo_loss, *args):
     loss, stats = ppo_loss(*args)
     return loss * torch.nan, stats
@@ -97,14 +93,21 @@ def without_wandb(module):
     sys.modules["wandb"] = None
 
 
-def half_a_write(write, path, mode, data):
-    write(path, mode, data[: len(data) // 2])
+@contextmanager
+def half_a_write(opened, run, name, mode):
+    """The process dies with half of the new bytes on the disk."""
+    path = run.dir / name
+    start = path.stat().st_size if mode == "a" else 0
+    with opened(run, name, mode) as file:
+        yield file
+    os.truncate(path, (start + path.stat().st_size) // 2)
     kill()
 
 
-def room_for_three_bytes(append, run, name, rows):
-    limit_files((run.dir / f"{name}.csv").stat().st_size + 3)
+def room_for_three_bytes(save, run):
+    limit_files((run.dir / "episodes.csv").stat().st_size + 3)
+    run.rows = {"episodes": run.rows["episodes"]}
     try:
-        return append(run, name, rows)
+        return save(run)
     finally:
         limit_files(resource.RLIM_INFINITY)

@@ -10,7 +10,6 @@ import tempfile
 import types
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import pandas as pd
 import pytest
@@ -48,8 +47,7 @@ def load(path):
     """A script as a module, wherever it lies."""
     spec = importlib.util.spec_from_file_location(f"loaded_{Path(path).stem}", path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    with mock.patch("sys.addaudithook"):  # hundreds of hooks would slow every later test
-        spec.loader.exec_module(module)
+    spec.loader.exec_module(module)
     return module
 
 
@@ -136,9 +134,7 @@ def assert_refused(result, *words):
 
 
 def warnings_of(result):
-    """All but the one that every tiny run gets."""
-    lines = [line for line in result.err.splitlines() if "warning" in line]
-    return [line for line in lines if "shorter than the time limit" not in line]
+    return [line for line in result.err.splitlines() if "warning" in line.lower()]
 
 
 def table(run_dir, name):

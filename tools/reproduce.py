@@ -27,7 +27,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import recipe
@@ -245,10 +244,8 @@ def unpacked(args: argparse.Namespace, jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if job.run_dir.name not in held]
 
 
-def is_stranger(run: str, planned: set[str]) -> bool:
-    """Whether it stands for a run of the plan, but was made with other code, flags or tasks."""
-    unmarked = partial(re.sub, r"(__[0-9a-f]{8})?(__\d+)$", r"\2")
-    return run not in planned and unmarked(run) in map(unmarked, planned)
+def without_hash(run: str) -> str:
+    return re.sub(r"(__[0-9a-f]{8})?(__\d+)$", r"\2", run)
 
 
 def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
@@ -257,8 +254,10 @@ def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
     runs = [*(args.pack / name for name in sorted(held)), *folders]
     planned = {job.run_dir.name for job in plan.jobs}
     paths = [args.pack, *folders] if held or args.pack and args.dry_run else [args.out]
-    if args.entries and any(is_stranger(run.name, planned) for run in runs):
-        paths = [run for run in runs if not is_stranger(run.name, planned)]
+    places = set(map(without_hash, planned))  # a run of other code or flags may stand in one
+    kept = [run for run in runs if run.name in planned or without_hash(run.name) not in places]
+    if args.entries and kept != runs:
+        paths = kept
     command = [sys.executable, ROOT / "analyze.py", *paths, *args.report_flags]
     command += ["--out", args.out / "report"]
     is_whole = not (args.only or args.flags or args.grid)  # a part may lack an arm or a score

@@ -36,5 +36,7 @@ def test_only_the_views_of_updates_are_counted_and_the_script_is_put_back():
 
 def test_a_shorter_run_of_the_baseline_is_scaled_to_our_steps(monkeypatch):
     monkeypatch.setattr(speed, "time_theirs", lambda script, env, steps, *_: 1 + steps / 1000)
-    _, seconds = speed.race(speed.Args(baseline_steps=2000), None, "Env", steps=8000, repeats=1)
+    _, seconds = speed.race(
+        speed.Args(baseline_steps=2000), {"": None}, "Env", steps=8000, repeats=1
+    )
     assert seconds == [12]

@@ -1,4 +1,4 @@
-"""What the study consists of: its runs, their seeds, and the one measure that judges each claim.
+"""What the study consists of: its runs, their seeds, and the measures that get a verdict.
 
 All of it is fixed before a suite's first run. docs/results.md says how the seeds were sized.
 """
@@ -58,7 +58,6 @@ READING = (  # GoToLocal pays often and soon, and needs no search
     "--gamma 0.7 --bonus-coef 0 --touch-coef 0 --imitation-coef 0.3 --ent-coef 0.02 "
     "--num-envs 10 --num-steps 25 --num-minibatches 2 --anneal-lr"
 )
-RACE = ("Empty-Random-5x5", "DoorKey-5x5", "Unlock", "DoorKey-8x8", "ObstructedMaze-1Dlh")
 PARTS = ("idle_mask", "self_imitation", "count_bonus", "touch_bonus", "zero_mean_bonus")
 PARTS_STEPS = {"DoorKey-8x8": 30_000, "MultiRoom-N6": 60_000, "PutNear-6x6-N2": 60_000}
 ROOMS = {  # a task that is trained, then larger ones that are only evaluated
@@ -193,18 +192,20 @@ MARGIN = 0.05  # in units of return: two arms that are shown to be closer are eq
 class Design(NamedTuple):
     seeds: int = 5
     baselines: tuple[str, ...] = ()  # by default, the CNN
-    primary: tuple[str, ...] = ()  # by default, the measures of the suite's claims
+    primary: tuple[str, ...] = ()  # those by which dev/claims.py compares arms, if it does
     first_seed: int = 1
 
     def planned_seeds(self) -> list[int]:
         return list(range(self.first_seed, self.first_seed + self.seeds))
 
 
+DOMAIN_MEASURES = ("switch_gap", "area", "late_sd")
 DESIGNS = {
-    "paper": Design(20),
+    "paper": Design(20, primary=(*DOMAIN_MEASURES, "average_performance", "forgetting")),
+    "sb3": Design(primary=DOMAIN_MEASURES),
     "precision": Design(20, primary=("late_return", "area")),
-    "graphs": Design(10, baselines=("none-flatten", "none-mean")),
-    "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task")),
+    "graphs": Design(10, baselines=("none-flatten", "none-mean"), primary=("area",)),
+    "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task"), primary=("forgetting",)),
     "cells": Design(3),
     "parts": Design(3),
     "encoders": Design(
@@ -228,91 +229,10 @@ def design_of(suite: str) -> Design:
     return DESIGNS.get(suite, Design())
 
 
-# ==== The claims ==================================================================================
-class Claim(NamedTuple):
-    """`arm` is held against another arm or a fixed level, and should come out as `holds_if`."""
-
-    text: str
-    suite: str
-    label: str  # of the entry whose runs judge it
-    metric: str
-    arm: str
-    against: str | float
-    holds_if: str  # one or more of: lower, equivalent, higher
-    spread: bool = False  # compare the SDs between seeds, not the means
-
-
-CNN_DOMAIN = "ppo_cnn_domain"
-GNN_DOMAIN = "ppo_gnn_domain"
-CNN_TASK = "ppo_cnn_task"
-GNN_TASK = "ppo_gnn_task"
-NO_HIGHER = "lower equivalent"
-BLIND_CEILING = 0.25  # on GoToDoor, where only the mission says which of four doors pays
-
-
-def domain_claims(suite: str) -> list[Claim]:
-    def gnn_is_lower(text: str, label: str, metric: str) -> Claim:
-        return Claim(text, suite, label, metric, GNN_DOMAIN, CNN_DOMAIN, "lower")
-
-    def stalls(arm: str) -> Claim:
-        text = "Neither converges on GoToDoor"
-        return Claim(text, suite, "door", "late_return", arm, BLIND_CEILING, NO_HIGHER)
-
-    return [
-        *(gnn_is_lower("The GNN loses less under a domain switch", x, "switch_gap") for x in ENVS),
-        gnn_is_lower("The CNN converges earlier on Empty", "empty", "area"),
-        *(gnn_is_lower("The GNN is steadier late", x, "late_sd") for x in ENVS),
-        stalls(CNN_DOMAIN),
-        stalls(GNN_DOMAIN),
-    ]
-
-
-def retraining_claim(arm: str, text: str, holds_if: str) -> Claim:
-    return Claim(text, "retraining", "empty-ids", "switch_gap", arm, 0, holds_if)
-
-
-def task_claim(text: str, metric: str, holds_if: str, spread: bool = False) -> Claim:
-    return Claim(text, "paper", "tasks", metric, GNN_TASK, CNN_TASK, holds_if, spread)
-
-
-def graph_claim(readout: str) -> Claim:
-    king = f"king-{readout}"
-    none = f"none-{readout}"
-    return Claim("Message passing helps", "graphs", king, "area", king, none, "higher")
-
-
-def replay_claims(arm: str) -> list[Claim]:
-    where = ("continual", "mission", "forgetting")
-    return [
-        Claim("Some forgetting is left", *where, arm, 0, "higher"),
-        Claim("Replay lessens it", *where, f"{arm}_replay", arm, "lower"),
-    ]
-
-
-CLAIMS = [
-    *domain_claims("paper"),
-    retraining_claim(GNN_DOMAIN, "The GNN needs no retraining", NO_HIGHER),
-    retraining_claim(CNN_DOMAIN, "The CNN needs retraining", "higher"),
-    task_claim("The two are comparable under task switches", "average_performance", "equivalent"),
-    task_claim("The GNN varies less between runs", "average_performance", "lower", spread=True),
-    task_claim("The GNN forgets less", "forgetting", "lower"),
-    *domain_claims("sb3"),
-    graph_claim("flatten"),
-    graph_claim("mean"),
-    *replay_claims(CNN_TASK),
-    *replay_claims(GNN_TASK),
-]
-
-
-def primary_metrics(suite: str) -> list[str]:
-    between_arms = [x for x in CLAIMS if x.suite == suite and isinstance(x.against, str)]
-    return list(design_of(suite).primary or dict.fromkeys(x.metric for x in between_arms))
-
-
 def analysis_flags(suite: str, baselines: Sequence[str] = ()) -> list[str]:
     """What makes analyze.py judge the suite as is fixed here."""
     flags = ["--margin", str(MARGIN)]
-    for metric in primary_metrics(suite):
+    for metric in design_of(suite).primary:
         flags += ["--primary", metric]
     for arm in baselines or design_of(suite).baselines:
         flags += ["--baseline", arm]
