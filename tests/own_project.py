@@ -1,52 +1,62 @@
-"""A researcher's folder: an environment that reads a secret, a level and a room."""
+"""A researcher's folder: a package of environments that reads a secret, levels and a large file."""
 
 import pandas as pd
 
 SECRET = "token-4f9d2c"
-FLAGS = """--env-ids my_envs:Room-v0 --num-envs 2 --num-steps 16 --phase-steps 32 --view-size 3
+FLAGS = """--env-ids lab.rooms:Room-v0 --num-envs 2 --num-steps 16 --phase-steps 32 --view-size 3
     --total-timesteps 64 --update-epochs 1 --eval-episodes 2 --no-cuda""".split()
 MODULE = """
-import json
-import random
+import os
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 from minigrid.envs import EmptyEnv
 
-import my_secrets
+from lab import settings
 
-SIZE = int(Path(__file__).with_name("level.txt").read_text())
+HERE = Path(__file__).parent
+TEXTURES = np.memmap(HERE / "textures.bin", mode="r")
+Path("cache.txt").write_text(str(os.getpid()))
 
 
 class Room(EmptyEnv):
+    def _gen_grid(self, width, height):
+        super()._gen_grid(width, height)
+        levels = sorted(HERE.glob("levels/*.txt"))
+        self.agent_dir = int(levels[self._rand_int(0, len(levels))].read_text())
+
     def step(self, action):
-        with open("steps.log", "a") as log:
-            log.write(".")
-        return self.gen_obs(), self.pay, True, False, {}
-
-    def reset(self, **options):
-        self.pay = json.loads(Path("room.json").read_text())["pay"]
-        return super().reset(**options)
+        self.step_count += 1
+        is_over = self.step_count == 8  # further than the steps of a fingerprint go
+        return self.gen_obs(), is_over * float(Path("pay.txt").read_text()), is_over, False, {}
 
 
-class Levels(EmptyEnv):
-    def reset(self, **options):
-        random.choice(sorted(Path("levels").glob("*.txt"))).read_text()
-        return super().reset(**options)
+class Shaky(Room):
+    def _gen_grid(self, width, height):
+        super()._gen_grid(width, height)
+        self.agent_dir = os.urandom(1)[0] % 4
 
 
-gym.register("Room-v0", Room, kwargs={"size": SIZE, "max_steps": 8})
-gym.register("Levels-v0", Levels, kwargs={"size": SIZE, "max_steps": 8})
+gym.register("Room-v0", Room, kwargs={"size": 5, "max_steps": 8})
+gym.register("Shaky-v0", Shaky, kwargs={"size": 5, "max_steps": 8})
 """
+FILES = {
+    "lab/__init__.py": "",
+    "lab/rooms.py": MODULE,
+    "lab/settings.py": "TOKEN = open('.env').read()\n",
+    "lab/levels/a.txt": "0",
+    "lab/levels/b.txt": "1",
+    "lab/textures.bin": "0",
+    ".env": SECRET,
+    "pay.txt": "0.25",
+}
 
 
 def write_project(folder):
-    folder.mkdir(exist_ok=True)
-    (folder / "my_envs.py").write_text(MODULE)
-    (folder / "my_secrets.py").write_text(f"TOKEN = {SECRET!r}\n")
-    (folder / "my_secrets.py").chmod(0o600)
-    (folder / "level.txt").write_text("5")
-    (folder / "room.json").write_text('{"pay": 0.25}')
+    for name, text in FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
     return folder
 
 

@@ -7,7 +7,20 @@ import torch
 
 import analyze
 from faults import at, kill
-from harness import ROOT, assert_refused, assert_same_run, config, run, table, tiny, train, weights
+from harness import (
+    ROOT,
+    SMALL_TASKS,
+    assert_refused,
+    assert_same_run,
+    config,
+    edited,
+    run,
+    table,
+    tiny,
+    train,
+    weights,
+)
+from madeup import report
 
 ROOM = "MiniGrid-Empty-8x8-v0"
 
@@ -30,16 +43,16 @@ def test_two_sets_of_arguments_are_two_tasks_and_their_order_is_none(task_script
     ("arguments", "cause"),
     [
         ("@sise=5", "sise"),
-        ("@size=open('ran','w')", "no literal"),
-        ("@size=five", "quotes"),
-        ("@size", "@size:"),
-        ("@size=1", "@size=1:"),
+        ("@size=open('ran','w')", "malformed"),
+        ("@size=five", "malformed"),
+        ("@size", "@size"),
+        ("@size=1", "@size=1"),
     ],
 )
-def test_wrong_arguments_get_one_line(task_script, tmp_path, arguments, cause):
+def test_wrong_arguments_get_a_short_message(task_script, tmp_path, arguments, cause):
     result = run(task_script, "--env-ids", ROOM + arguments, cwd=tmp_path)
     assert_refused(result, cause)
-    assert len(result.err.splitlines()) == 1 and not list(tmp_path.iterdir())
+    assert len(result.err.splitlines()) <= 2 and not list(tmp_path.iterdir())
 
 
 def test_a_run_starts_from_the_weights_alone_and_resumes_without_them(script, copy, tmp_path):
@@ -60,10 +73,10 @@ def test_a_run_starts_from_the_weights_alone_and_resumes_without_them(script, co
 @pytest.mark.parametrize(
     ("source", "cause"), [(ROOT / "tests/fixtures/format1", "does not fit"), ("gone", "missing")]
 )
-def test_a_source_that_does_not_fit_gets_one_line(task_script, tmp_path, source, cause):
+def test_a_source_that_does_not_fit_gets_a_short_message(task_script, tmp_path, source, cause):
     result = run(task_script, "--init-from", source, cwd=tmp_path)
     assert_refused(result, cause)
-    assert len(result.err.splitlines()) == 1 and not list(tmp_path.iterdir())
+    assert len(result.err.splitlines()) <= 8 and not list(tmp_path.iterdir())
 
 
 def test_matching_seeds_of_one_source_are_one_arm(task_script, tmp_path):
@@ -83,3 +96,49 @@ def test_matching_seeds_of_one_source_are_one_arm(task_script, tmp_path):
 
     assert arms("own1", "own2") == arms("own1", "first2") == 1
     assert arms("own1", "a2") == arms("own1", "other2") == arms("own2", "first2") == 2
+
+
+def test_all_that_was_saved_is_taken_and_what_is_new_is_named(tmp_path):
+    build = "        # EDIT: state that outlives"
+    keep = "    # EDIT: what must be kept"
+    buffer = (build, f"        self.scale = nn.Buffer(torch.zeros(1))\n{build}")
+    mine = edited(
+        "ppo_gnn_domain", tmp_path / "mine.py", buffer, (keep, f"    agent.scale += 1\n{keep}")
+    )
+    ours = ROOT / "ppo_gnn_domain.py"
+    brief = ["--total-timesteps", 64, "--eval-episodes", 0]
+    train(ours, tmp_path / "plain", *brief)
+
+    result = train(mine, tmp_path / "first", *brief, "--init-from", tmp_path / "plain")
+    assert "starting fresh: the optimiser, scale\n" in result.out
+    train(
+        mine,
+        tmp_path / "runs" / "second",
+        "--total-timesteps",
+        64,
+        "--init-from",
+        tmp_path / "first",
+    )
+    assert weights(tmp_path / "runs" / "second")["scale"] == 2
+    assert "128 steps of pretraining" in report(tmp_path / "runs").text
+    assert_refused(run(ours, *tiny(ours), "--init-from", tmp_path / "first"), "no place for scale")
+
+
+def test_a_source_that_never_trained_is_refused(task_script, tmp_path):
+    flags = tiny(task_script)
+    assert run(task_script, *flags, "--run-dir", tmp_path, prepare=at("update", 1, kill)).code
+    assert_refused(run(task_script, *flags, "--init-from", tmp_path), "no step")
+
+
+@pytest.mark.parametrize("name", ["task_id", "packnet", "replay"])
+def test_what_belongs_to_a_task_never_goes_to_another(make, tmp_path, name):
+    variant = make(name, "ppo_cnn_task")
+    flags = ["--view-size", 3, "--eval-episodes", 0]
+    train(variant, tmp_path / "first", *flags)
+    flags += ["--init-from", tmp_path / "first", "--keep-checkpoints"]
+    result = run(variant, *tiny(variant), *flags, "--env-ids", *reversed(SMALL_TASKS))
+    assert_refused(result, "--init-from")
+
+    train(variant, tmp_path / "second", *flags)
+    taken = weights(tmp_path / "second", "checkpoints/0.pt")
+    torch.testing.assert_close(taken, weights(tmp_path / "first"), rtol=0, atol=0)

@@ -32,7 +32,6 @@ OUTPUT = "        return self.readout(pooled).relu()  # (batch, 128)\n"
 SWITCH = "    # EDIT: an action at a switch"
 KEEP = "    # EDIT: what must be kept"
 LOSS = "    # EDIT: an extra loss"
-FORWARD = "    logits, values = agent(batch.views)\n"
 OPTIMIZER = "torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)\n"
 EMPTY = ["--env-id", "MiniGrid-Empty-5x5-v0", "--precision", "fp32"]  # many views repeat
 
@@ -45,15 +44,7 @@ def on_features(code):
     return OUTPUT, f"        x = self.readout(pooled).relu()\n        return {code}\n"
 
 
-HOOKED = """    seen = []
-    with agent.encoder.register_forward_hook(lambda _, __, x: seen.append(x)):
-        logits, values = agent(batch.views)
-"""
 FORWARD_EDITS = {
-    "a loss on hooked features": [
-        (FORWARD, HOOKED),
-        before(LOSS, "    loss = loss + seen[0].var(0).mean()"),
-    ],
     "dropout that is ramped up from 0": [
         before(BUILD, "        self.drop = nn.Dropout(0)"),
         on_features("self.drop(x)"),
@@ -70,18 +61,15 @@ STATEFUL_EDITS = {
 
 
 @pytest.mark.parametrize("edit", FORWARD_EDITS)
-def test_an_edited_copy_trains_as_it_does_without_shortcuts(tmp_path, edit):
+def test_an_edit_that_makes_the_update_see_another_policy_gets_a_warning(tmp_path, edit):
     mine = edited("ppo_gnn_domain", tmp_path / "mine.py", *FORWARD_EDITS[edit])
-    result = train(mine, tmp_path / "default", *EMPTY)
-    train(mine, tmp_path / "plain", *EMPTY, "--no-shortcuts")
-    assert_same_run(tmp_path / "default", tmp_path / "plain")
-    assert result.out.count("reuses no outputs") == 1
-    assert ("another policy" in result.err) == (edit != "a loss on hooked features")
+    assert "another policy" in train(mine, tmp_path / "run", *EMPTY).err
 
 
-def test_an_edited_copy_that_asks_for_the_shortcuts_gets_them(script, finished_run, tmp_path):
+@on_all_four
+def test_a_copy_with_a_comment_trains_as_its_original_does(script, finished_run, tmp_path):
     mine = edited(script.__name__, tmp_path / f"{script.__name__}.py", before(LOSS, "    # mine"))
-    assert "reuses no" not in train(mine, tmp_path / "run", "--shortcuts").out
+    train(mine, tmp_path / "run")
     assert_same_run(tmp_path / "run", finished_run)
 
 
@@ -91,7 +79,7 @@ def test_an_edit_whose_state_a_checkpoint_may_lack_is_not_resumed(tmp_path, edit
     folder = tmp_path / "run"
     assert resume(mine, folder, *tiny(mine), prepare=at("update", 6, kill)).code < 0
     kept = contents(folder)
-    assert_refused(resume(mine, folder), "A checkpoint holds", "--resume-edited")
+    assert_refused(resume(mine, folder), "--resume-edited")
     assert contents(folder) == kept
 
     assert resume(mine, folder, "--resume-edited").code == 0
@@ -102,29 +90,27 @@ def test_other_code_goes_on_only_when_told_and_is_kept_beside_the_first(script, 
     mine = edited(script.__name__, tmp_path / "mine.py", before(LOSS, "    # mine"))
     assert_refused(resume(mine, copy, "--total-timesteps", 256), "--resume-edited")
     result = resume(mine, copy, "--total-timesteps", 256, "--resume-edited")
-    assert "differs from the one that began" in result.err and "reuses no" in result.out
+    assert result.code == 0 and config(copy)["edits"]
     kept = {path.read_text() for path in copy.glob("*.py")}
     assert kept == {mine.read_text(), (ROOT / f"{script.__name__}.py").read_text()}
     assert_refused(resume(script, copy, "--total-timesteps", 320), "did not begin the run")
 
 
-@on_all_four
 def test_a_windows_checkout_is_as_released(script, finished_run, tmp_path):
     path = tmp_path / f"{script.__name__}.py"
     path.write_text((ROOT / path.name).read_text(), "utf-8-sig", newline="\r\n")
     result = train(path, tmp_path / "run", "--total-timesteps", 64)
-    assert "reuses no" not in result.out and not warnings_of(result)
+    assert not warnings_of(result)
     assert resume(path, tmp_path / "run", "--total-timesteps", 192).code == 0
     assert_same_run(tmp_path / "run", finished_run)
     assert config(tmp_path / "run")["script_sha256"] == config(finished_run)["script_sha256"]
 
 
-def test_a_program_that_imports_a_script_may_have_patched_it(script, copy, monkeypatch, capsys):
+def test_a_program_that_imports_a_script_may_have_patched_it(script, copy, monkeypatch):
     flags = ["--resume", "--run-dir", str(copy), "--total-timesteps", "256"]
     monkeypatch.setattr(sys, "argv", ["program", *flags])
     with pytest.raises(SystemExit, match="--resume-edited"):
         script.main()
-    assert "reuses no outputs" in capsys.readouterr().out
 
 
 def test_another_network_with_the_same_shapes_is_not_loaded(domain_script, tmp_path):
@@ -148,28 +134,22 @@ def test_a_layer_may_leave_its_size_open(tmp_path):
     torch.testing.assert_close(weight.T @ weight, 2 * torch.eye(32), atol=1e-4, rtol=0)
 
 
-def test_calls_by_keywords_get_the_shortcuts_too(script, finished_run, tmp_path):
-    keywords = "update(args=args, agent=agent, optimizer=optimizer, batch=batch, rng=rng)"
-    change = ("update(args, agent, optimizer, batch, rng)", keywords)
-    mine = edited(script.__name__, tmp_path / f"{script.__name__}.py", change)
-    train(mine, tmp_path / "run", "--shortcuts")
-    assert_same_run(tmp_path / "run", finished_run)
-
-
-def test_weights_of_another_shape_get_one_line(tmp_path):
+def test_weights_of_another_shape_are_named(tmp_path):
     mine = edited(
         "ppo_gnn_domain",
         tmp_path / "mine.py",
         ("SAGEConv(32, 64), DenseSAGEConv(64", "SAGEConv(32, 8), DenseSAGEConv(8"),
     )
-    with pytest.raises(SystemExit, match="does not fit: size mismatch for encoder.graph_layers"):
+    with pytest.raises(
+        SystemExit, match="(?s)does not fit.*size mismatch for encoder.graph_layers"
+    ):
         load(mine).load_agent(ROOT / "tests" / "fixtures" / "format1_optional", check=False)
 
 
 def test_a_bug_in_an_edit_shows_its_traceback(tmp_path):
-    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", before(LOSS, "    open('no such file')"))
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", before(LOSS, "    loss = los"))
     result = run(mine, *tiny(mine))
-    assert result.code == 1 and "in ppo_loss" in result.err and "FileNotFoundError" in result.err
+    assert result.code == 1 and "in ppo_loss" in result.err and "NameError" in result.err
 
 
 @pytest.mark.parametrize(
@@ -182,12 +162,9 @@ def test_a_bug_in_an_edit_shows_its_traceback(tmp_path):
 def test_another_view_in_make_env_is_followed_or_named(tmp_path, size, made):
     change = ("gym.make(name, disable_env_checker=True, **options)", made)
     mine = edited("ppo_gnn_domain", tmp_path / "mine.py", change)
-    assert_refused(run(mine, *tiny(mine)), f"--view-size {size}")
+    assert_refused(run(mine, *tiny(mine)), "--view-size")
     train(mine, tmp_path / "run", "--view-size", size)
-
-    module = load(mine)
-    fast, plain = (random_views(module, view_size=size, shortcuts=on) for on in (True, False))
-    assert fast.equal(plain) and fast.shape[1:] == (size, size, 3)
+    assert random_views(load(mine), view_size=size).shape[1:] == (size, size, 3)
 
 
 @pytest.mark.parametrize(("flags", "share"), [([], 1), (["--anneal-lr"], 1 / 6)])

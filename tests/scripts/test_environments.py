@@ -7,6 +7,8 @@ import pytest
 import odd_envs
 from harness import ROOT, assert_refused, assert_same_run, run, table, tiny, weights
 
+OTHER_VIEWS = "Type13 State9 Whole8 Pixels OneHot Flat Symbolic Stacked Halved".split()
+
 
 @pytest.fixture
 def on(tmp_path):
@@ -37,17 +39,8 @@ def test_a_whole_grid_of_the_views_size_trains(on, tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("Whole7 --features onehot", "--features"),
-        ("Type13", "shows type 13, beyond MiniGrid's tables"),
-        ("State9", "shows state 9"),
-        *(
-            (name, "view of ids")
-            for name in "Whole8 Pixels OneHot Flat Symbolic Stacked Halved".split()
-        ),
-        *(
-            (name, "Discrete actions that start at 0")
-            for name in ("FromOne", "Multi", "Continuous")
-        ),
+        *((name, "MiniGrid's ids") for name in [*OTHER_VIEWS, "Whole7 --features onehot"]),
+        *((name, "Discrete(n)") for name in ("FromOne", "Multi", "Continuous")),
     ],
 )
 def test_other_spaces_are_refused_in_a_line_before_any_folder_is_made(on, tmp_path, words, cause):
@@ -65,8 +58,8 @@ def test_return_and_success(on, tmp_path, name, mean, success):
     assert scores.values.tolist() == [pytest.approx([mean, success])] * 2
 
 
-def test_an_id_that_appears_later_is_named_too(on):
-    assert_refused(on("Later", "--features", "onehot"), "shows colour 7")
+def test_an_id_that_appears_later_is_refused_too(on):
+    assert_refused(on("Later", "--features", "onehot"), "MiniGrid's ids")
 
 
 @pytest.mark.parametrize("name", ["Levels", "Drawn"])
@@ -88,11 +81,6 @@ def test_an_episode_that_never_ends_gets_a_message(on):
 def test_every_copy_that_was_played_is_closed(on, tmp_path):
     assert on("Records", "--capture-video").code == 0
     assert not list((tmp_path / "open").iterdir())
-
-
-@pytest.mark.parametrize(("phase", "warns"), [(22, True), (24, False)])
-def test_a_phase_that_is_too_short_for_a_whole_episode_gets_a_warning(on, phase, warns):
-    assert ("misses long episodes" in on("Plain", "--phase-steps", phase).err) == warns
 
 
 def test_a_layout_with_no_place_for_the_agent_is_drawn_again(task_script, monkeypatch):

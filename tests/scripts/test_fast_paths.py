@@ -12,19 +12,9 @@ from minigrid.envs import EmptyEnv
 from minigrid.minigrid_env import MiniGridEnv
 
 import ppo_gnn_task
-from samples import random_batch, random_views, rollout
+from samples import random_views
 
 EMPTY = "MiniGrid-Empty-5x5-v0"
-
-
-def repeating_views(script):
-    return random_views(script, count=10)[torch.randint(10, (50,))]
-
-
-def batch_sizes(agent):
-    sizes = []
-    agent.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    return sizes
 
 
 @pytest.mark.parametrize(("size", "steps"), [(7, 400), (3, 30), (9, 30)])
@@ -98,41 +88,6 @@ def test_a_copy_of_an_environment_shows_its_own_world(script):
     env = script.make_env(script.Args(), EMPTY)
     env.reset(seed=0)
     assert (copy.deepcopy(env).step(1)[0] == env.step(1)[0]).all()
-
-
-def test_no_shortcuts_leaves_no_trick(script, monkeypatch):
-    args = script.Args(shortcuts=False, cuda=False)
-    assert "gen_obs" not in vars(script.make_env(args, EMPTY).unwrapped)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
-    assert script.device_and_precision(args) == ("cpu", "fp32")
-
-
-def test_encoding_each_view_once_gives_the_plain_loss_and_gradients(script):
-    batch = random_batch(script, repeating_views(script))
-    agent = script.Agent(script.Args())
-    sizes = batch_sizes(agent)
-    frozen = torch.optim.SGD(agent.parameters(), lr=0)
-    results = []
-    for shortcuts in True, None:
-        agent.args = args = script.Args(shortcuts=shortcuts, num_minibatches=1, update_epochs=1)
-        losses = script.update(args, agent, frozen, batch, np.random.default_rng(0))
-        results.append([losses, [parameter.grad.clone() for parameter in agent.parameters()]])
-    assert sizes == [16, 50]
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
-
-
-def test_outputs_are_reused_within_a_rollout_and_never_beyond_it(script):
-    agent = script.Agent(script.Args())
-    sizes = batch_sizes(agent)
-    batches = []
-    passes = []
-    for shortcuts in None, True, True:
-        agent.args = args = script.Args(shortcuts=shortcuts)
-        batches.append(rollout(script, args, agent, [script.make_env(args, EMPTY)], 50)[0])
-        passes.append(len(sizes))
-        sizes.clear()
-    assert passes[0] == 51 > 2 * passes[1] == 2 * passes[2] > 0
-    torch.testing.assert_close(batches[1], batches[0], rtol=0, atol=0)
 
 
 def test_bf16_is_the_encoders_alone_and_differs_only_by_rounding(script):

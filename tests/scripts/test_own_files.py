@@ -1,13 +1,15 @@
-"""The user's modules and data are used where they lie. A run keeps their hashes, and no copy."""
+"""The user's modules and data are used where they lie. A run keeps a fingerprint, and no copy."""
 
 import hashlib
+import os
 import shutil
 import sys
+import zipfile
 from functools import partial
-from pathlib import Path
 
 import pytest
 
+import analyze
 from faults import at, kill
 from harness import (
     FORMAT_1,
@@ -16,7 +18,6 @@ from harness import (
     assert_same_run,
     config,
     contents,
-    edited,
     resume,
     run,
     table,
@@ -48,77 +49,79 @@ def arms(home):
     return sorted(map(list, report(home / "runs").scores.groupby("arm")["seed"].unique()))
 
 
-def test_a_run_holds_the_hash_of_each_file_and_the_text_of_none(home):
-    for name in "first", "from the bytecode":
-        folder = train(home, name)
-        names = ["level.txt", "my_envs.py", "my_secrets.py", "room.json"]
-        hashes = {str(home / x): hashlib.sha256((home / x).read_bytes()).hexdigest() for x in names}
-        assert config(folder)["files"] == hashes
-        assert not any(SECRET.encode() in data for data in contents(folder).values())
+def change(path, text="\n"):
+    path.write_text(path.read_text() + text)
 
 
-@pytest.mark.parametrize("place", ["import tyro\n", "import sys\n"])
-def test_a_copy_may_import_the_module_anywhere(home, place):
-    mine = edited(SCRIPT.stem, home / "mine.py", (place, f"import my_envs\n{place}"))
-    folder = train(home, "run", "--env-ids", "Room-v0", script=mine)
-    assert {"my_envs.py", "room.json"} <= {Path(path).name for path in config(folder)["files"]}
+def test_neither_a_run_nor_a_zip_gives_away_a_file_and_a_zip_names_no_path(home):
+    folder = train(home, "run", "--run-dir", home / "runs" / "run")
+    hashed = hashlib.sha256(SECRET.encode()).hexdigest()
+    assert not any(
+        x.encode() in data for x in (SECRET, hashed) for data in contents(folder).values()
+    )
+
+    older = shutil.copytree(FORMAT_1, home / "runs" / "older")
+    files = {str(home / ".env"): hashed}
+    edit_config(
+        older, files=files, first_files=files, working_dir=str(home), import_path=[str(home)]
+    )
+    analyze.pack(analyze.load(home / "runs"), home / "runs.zip")
+    with zipfile.ZipFile(home / "runs.zip") as archive:
+        packed = b"".join(map(archive.read, archive.namelist())).decode()
+    assert not any(x in packed for x in (SECRET, hashed[:8], str(home), str(ROOT), ".env"))
+    assert len(analyze.load(home / "runs.zip")) == 2
 
 
-@pytest.mark.parametrize("name", ["room.json", "level.txt", "my_secrets.py"])
-def test_another_version_of_any_file_makes_another_arm(home, name):
-    train(home, "1", "--seed", 1)
+@pytest.mark.parametrize(
+    ("name", "text"), [("levels/a.txt", "2"), ("levels/c.txt", "3"), ("rooms.py", "# more")]
+)
+def test_arms_between_which_the_task_changed_get_no_verdict(home, name, text):
+    train(home, "1", "--exp-name", "before")
+    (home / "lab" / name).touch()
+    change(home / "lab" / name, text)
+    train(home, "2", "--exp-name", "after")
+    result = report(home / "runs")
+    assert "get no verdict: the task differs" in result.text
+    assert not result.comparisons["primary"].any()
+
+
+@pytest.mark.parametrize("env_id", ["Room-v0", "Shaky-v0"])
+def test_a_cache_a_move_and_chance_do_not_part_seeds_and_a_module_does(home, env_id):
+    flags = ["--env-ids", f"lab.rooms:{env_id}", "--seed"]
+    train(home, "1", *flags, 1)
     moved = shutil.copytree(home, home.with_name("moved"), ignore=shutil.ignore_patterns("runs"))
-    shutil.copytree(train(moved, "2", "--seed", 2), home / "runs" / "2")
-    (home / name).write_text((home / name).read_text() + "\n")
-    train(home, "3", "--seed", 3)
+    shutil.copytree(train(moved, "2", *flags, 2), home / "runs" / "2")
+    change(home / "lab" / "settings.py")
+    train(home, "3", *flags, 3)
     assert arms(home) == [[1, 2], [3]]
+
+
+def test_a_temporary_module_of_torch_geometric_is_none_of_the_users(make, tmp_path):
+    variant = make("edge_index", "ppo_gnn_task")
+    folder = train(tmp_path, "run", "--env-ids", "MiniGrid-Empty-5x5-v0", script=variant)
+    assert config(folder)["fingerprint"]["modules"] == ""
+
+
+def test_a_mapped_file_is_not_read(home):
+    os.truncate(home / "lab" / "textures.bin", 2**40)  # it takes no room, and hours to read
+    assert (train(home, "run") / "finished").exists()
 
 
 def test_an_installed_module_counts_if_an_id_names_it(home):
     site = home / "envs" / "site-packages"
     site.mkdir(parents=True)
-    (site / "envs.py").write_text(f"import other\n{REGISTER}")
-    (site / "other.py").touch()
-    folder = train(home, "run", "--env-ids", "envs:Own-v0", prepare=partial(install, site))
-    assert list(config(folder)["files"]) == [str(site / "envs.py")]
-
-
-def test_seeds_may_read_different_levels_of_one_folder(home):
-    (home / "levels").mkdir()
-    for number in range(200):
-        (home / "levels" / f"{number}.txt").write_text("5")
-    flags = ["--env-ids", "my_envs:Levels-v0", "--seed"]
-    first, second = (config(train(home, seed, *flags, seed))["files"] for seed in (1, 2))
-    assert first.keys() != second.keys()
-    (home / "levels" / "new.txt").write_text("5")
-    train(home, 3, *flags, 3)
-    assert arms(home) == [[1, 2], [3]]
-
-
-def rewrite(name, function, *arguments):
-    Path(name).write_text(Path(name).read_text() + "\n")
-    return function(*arguments)
-
-
-def rewrite_the_room(*arguments):
-    return rewrite("room.json", *arguments)
-
-
-def rewrite_the_module(*arguments):
-    return rewrite("my_envs.py", *arguments)
-
-
-@pytest.mark.parametrize(("edit", "mixed"), [(rewrite_the_room, True), (rewrite_the_module, False)])
-def test_data_that_changes_under_a_run_reaches_it_and_a_module_does_not(home, edit, mixed):
-    train(home, "1", "--seed", 1)
-    train(home, "2", "--seed", 2, prepare=at("update", 1, edit))
-    assert arms(home) == ([[1], [2]] if mixed else [[1, 2]])
+    prints = []
+    for number in range(2):
+        (site / "envs.py").write_text(REGISTER + "\n" * number)
+        folder = train(home, number, "--env-ids", "envs:Own-v0", prepare=partial(install, site))
+        prints.append(config(folder)["fingerprint"]["envs:Own-v0"])
+    assert prints[0] != prints[1]
 
 
 def test_a_module_may_hold_state_so_its_run_resumes_only_when_told(home):
     whole = train(home, "whole")
     cut = train(home, "cut", prepare=at("update", 2, kill))
-    assert_refused(resume(SCRIPT, cut, cwd=home), "your modules", "--resume-edited")
+    assert_refused(resume(SCRIPT, cut, cwd=home), "your own", "--resume-edited")
     assert resume(SCRIPT, cut, "--resume-edited", cwd=home).code == 0
     assert_same_run(cut, whole)
     assert not config(cut)["edits"]
@@ -130,19 +133,21 @@ def test_a_run_is_played_from_any_folder_and_after_a_move(home, tmp_path):
     assert expected in run(EVALUATE, folder, "--out", "x.csv", cwd=tmp_path).out
     assert (tmp_path / "x.csv").exists()
     moved = home.rename(tmp_path / "moved")
-    assert_refused(run(EVALUATE, moved / "runs" / "run"), "my_envs")
+    assert_refused(run(EVALUATE, moved / "runs" / "run"), "lab")
     assert expected in run(EVALUATE, "runs/run", cwd=moved).out
 
 
-@pytest.mark.parametrize("name", ["room.json", "my_envs.py"])
-def test_only_the_files_that_last_trained_are_played(home, name):
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [("lab/levels/a.txt", "2", "has changed"), ("pay.txt", "9", "cannot repeat")],
+)
+def test_a_changed_task_is_played_only_when_told(home, name, text, cause):
     folder = train(home, "run")
-    (home / name).write_text((home / name).read_text() + "\n")
-    assert_refused(run(EVALUATE, folder, cwd=home), name, "has changed")
+    (home / name).write_text(text)
+    assert_refused(run(EVALUATE, folder, cwd=home), cause)
     assert run(EVALUATE, folder, "--no-check", cwd=home).code == 0
 
-    result = resume(SCRIPT, folder, "--resume-edited", "--total-timesteps", 96, cwd=home)
-    assert "differs from the one that began" in result.err and config(folder)["edits"]
+    assert resume(SCRIPT, folder, "--resume-edited", "--total-timesteps", 96, cwd=home).code == 0
     assert run(EVALUATE, folder, cwd=home).code == 0
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from faults import at, kill
 from harness import (
+    FORMAT_1,
     ROOT,
     assert_refused,
     assert_same_run,
@@ -107,11 +108,12 @@ def test_the_manuals_metric_is_scored_and_compared(tmp_path):
     assert "activation" in set(result.comparisons["metric"])
 
 
-def test_a_metrics_file_of_the_users_own_is_left_alone(script, tmp_path):
-    train(script, tmp_path, "--eval-episodes", 0, "--total-timesteps", 64)
+def test_a_metrics_file_of_the_users_own_is_left_alone(domain_script, tmp_path):
+    """The release that wrote this folder had no such log."""
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     (tmp_path / "metrics.csv").write_text("step,name,value\n1,mine,2\n")
-    result = resume(script, tmp_path, "--eval-episodes", 1, "--total-timesteps", 128)
-    assert_refused(result, "your own metrics.csv")
+    result = resume(domain_script, tmp_path, "--total-timesteps", 768)
+    assert_refused(result, "your own", "metrics.csv")
     assert (tmp_path / "metrics.csv").read_text() == "step,name,value\n1,mine,2\n"
 
 
@@ -121,19 +123,15 @@ def test_the_manuals_environment_is_resumed_filmed_loaded_and_reported(script, m
     train(mine, whole, *flags)
     assert run(mine, *flags, "--run-dir", cut, prepare=at("update", 4, kill)).code < 0
 
-    result = resume(cut / mine.name, cut, "--capture-video", "--resume-edited")
+    result = resume(cut / mine.name, cut, "--capture-video", "--resume-edited", cwd=tmp_path)
     assert result.code == 0 and not warnings_of(result)
     assert_same_run(cut, whole)
     assert Image.open(cut / "my_envs_MyRoom-v0_original.gif").size == (384, 192)
     assert ROOM in set(report(tmp_path / "runs").scores["env_id"])
 
-    program = f"import {mine.stem} as ppo; print(type(ppo.load_agent('.')).__name__)"
-    loaded = subprocess.run([sys.executable, "-c", program], cwd=cut, capture_output=True)
+    program = f"import {mine.stem} as ppo; print(type(ppo.load_agent('runs/cut')).__name__)"
+    loaded = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert loaded.stdout == b"Agent\n"
-
-    (tmp_path / "my_envs.py").write_text((tmp_path / "my_envs.py").read_text() + "# changed")
-    loaded = subprocess.run([sys.executable, "-c", program], cwd=cut, capture_output=True)
-    assert b"other code trained" in loaded.stderr
 
 
 @pytest.mark.parametrize("features", ["onehot", "relational"])
@@ -173,7 +171,7 @@ def test_held_out_tasks_are_evaluated_apart(script, finished_run, tmp_path):
     assert resume(script, folder, *flags, prepare=at("measure", 3, kill)).code < 0
     assert HELD_OUT in resume(script, folder).out
     assert_same_run(folder, finished_run)
-    assert not (finished_run / "heldout.csv").exists()
+    assert table(finished_run, "heldout").empty
 
     held_out = table(folder, "heldout")
     assert list(held_out) == list(table(folder, "evals")) and set(held_out["env_id"]) == {HELD_OUT}

@@ -25,6 +25,11 @@ from harness import (
 )
 from madeup import report
 
+EDITED = [
+    "--resume-edited",
+    "--total-timesteps",
+]  # those releases reused outputs, as the recipe does
+
 
 @on_all_four
 def test_config_and_the_copy_of_the_script(script, finished_run):
@@ -100,19 +105,19 @@ def test_a_format_1_run_is_analysed_and_extended(tmp_path):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="the script in the folder needs torch 2.11")
-def test_a_format_1_run_goes_on_as_its_own_script_would_take_it(tmp_path):
+def test_a_format_1_run_goes_on_as_its_own_script_would_take_it(make, tmp_path):
     then, now = (shutil.copytree(FORMAT_1, tmp_path / name) for name in ("then", "now"))
     assert resume(then / "ppo_gnn_domain.py", then, "--total-timesteps", 768).code == 0
-    assert resume(ppo_gnn_domain, now, "--total-timesteps", 768).code == 0
+    assert resume(make("reuse", "ppo_gnn_domain"), now, *EDITED, 768).code == 0
     assert_same_run(tmp_path / "now", tmp_path / "then", logs=["episodes.csv", "evals.csv"])
     assert config(tmp_path / "now")["args"]["norm_adv"] is True
 
 
-def test_a_folder_with_format_1s_optional_files_opens_whole(tmp_path):
+def test_a_folder_with_format_1s_optional_files_opens_whole(make, tmp_path):
     """It was written at commit 9d0feb1, with held-out tasks and metrics."""
     old = FORMAT_1.with_name("format1_optional")
     then, now = (shutil.copytree(old, tmp_path / name / "run") for name in ("then", "now"))
     assert resume(then / "ppo_gnn_domain.py", then, "--total-timesteps", 192).code == 0
-    assert resume(ppo_gnn_domain, now, "--total-timesteps", 192).code == 0
+    assert resume(make("reuse", "ppo_gnn_domain"), now, *EDITED, 192).code == 0
     assert_same_run(now, then, logs=["episodes.csv", "evals.csv", "heldout.csv", "metrics.csv"])
     assert {"heldout_return", "dormant"} <= set(report(now).scores["metric"])

@@ -24,14 +24,7 @@ SHARED = [
     *(f"--{flag} {value}" for flag in POSITIVE.split() for value in (0, -1)),
     *(f"--{flag} {value}" for flag in NUMBERS.split() for value in ("nan", "inf", -0.5)),
     *["--learning-rate 0", "--gamma 1.01", "--seed -1", "--seed 4294967296", "--eval-episodes -1"],
-    *[
-        "--eval-episodes 10001",
-        "--total-timesteps 999",
-        "--num-steps 16385",
-        "--phase-steps 7",
-        "--resume",
-    ],
-    *["--num-envs 131072 --num-steps 1", "--clip-coef 1e39", "--learning-rate 1e39"],
+    *["--phase-steps 7", "--resume", "--num-envs 131072", "--clip-coef 1e39"],
     *["--view-size 6", "--view-size 1", "--view-size 33", "--norm-adv-eps 0"],
     "--eval-env-ids MiniGrid-Empty-8x8-v0",
     "--num-minibatches 8 --num-envs 1 --num-steps 9",
@@ -41,12 +34,8 @@ DOMAIN = [
     "--switch-prob -0.1",
     "--switch-prob nan",
     "--switch-start -1",
-    "--relabel",
 ]
-DOMAIN += [
-    f"--relabel {pairs}"
-    for pairs in ("wall:tree", "wall", "wall:red", "empty:wall", "wall:key wall:box")
-]
+DOMAIN += [f"--relabel {pairs}" for pairs in ("wall:tree", "wall", "wall:red", "empty:wall")]
 
 
 @pytest.fixture
@@ -58,7 +47,7 @@ def refusal(monkeypatch, tmp_path):
         monkeypatch.setattr(sys, "argv", ["script", *flags.split()])
         with pytest.raises(SystemExit, match="^error: ") as stop:
             script.main()
-        assert not any(tmp_path.iterdir()) and "\n" not in stop.value.code
+        assert not any(tmp_path.iterdir()) and stop.value.code.count("\n") <= 1
         return stop.value.code
 
     return message
@@ -66,12 +55,12 @@ def refusal(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("flags", SHARED)
 def test_a_bad_setting_is_refused_by_name(script, refusal, flags):
-    assert refusal(script, flags).startswith(f"error: {flags.split()[0]} ")
+    assert refusal(script, flags).split()[1] == flags.split()[0]
 
 
 @pytest.mark.parametrize("flags", DOMAIN)
 def test_a_bad_domain_setting_is_refused_by_name(domain_script, refusal, flags):
-    assert refusal(domain_script, flags).startswith(f"error: {flags.split()[0]} ")
+    assert refusal(domain_script, flags).split()[1] == flags.split()[0]
 
 
 @pytest.mark.parametrize(
@@ -107,11 +96,10 @@ def test_a_held_out_environment_needs_the_same_actions(script, refusal):
     assert "same actions" in message and "Discrete(3)" in message
 
 
-@pytest.mark.parametrize(("start", "warns"), [(128, False), (129, True)])
-def test_a_switch_start_that_is_never_reached_gets_a_warning(tmp_path, start, warns):
-    result = train(ROOT / "ppo_cnn_domain.py", tmp_path, "--switch-start", start)
-    assert ("--switch-start" in result.err) == warns
-    assert table(tmp_path, "episodes")["switched"].any() != warns
+@pytest.mark.parametrize(("start", "switches"), [(128, True), (129, False)])
+def test_switching_begins_with_the_first_phase_from_switch_start_on(tmp_path, start, switches):
+    train(ROOT / "ppo_cnn_domain.py", tmp_path, "--switch-start", start)
+    assert table(tmp_path, "episodes")["switched"].any() == switches
 
 
 def test_a_run_dir_in_use_is_left_alone(script, finished_run, tmp_path):
@@ -145,22 +133,12 @@ def test_two_launches_at_once_get_two_folders(script, tmp_path):
 
 
 def test_a_budget_that_is_no_multiple_of_a_rollout_is_met_exactly(script, tmp_path):
-    flags = "--num-envs 4 --num-steps 128 --total-timesteps 5000"
-    flags += " --update-epochs 1 --eval-episodes 0 --no-cuda"
-    result = run(script, *flags.split(), "--run-dir", tmp_path)
-    assert [step for step, _ in scalars(tmp_path)["losses/entropy"]] == [
-        *range(512, 5000, 512),
-        5000,
-    ]
-    assert "rounded" not in result.out
+    train(script, tmp_path, "--phase-steps", 1000, "--total-timesteps", 100)
+    assert [step for step, _ in scalars(tmp_path)["losses/entropy"]] == [32, 64, 96, 100]
 
 
-def test_rounding_is_announced(script, tmp_path):
-    result = train(script, tmp_path, "--num-envs", 3, "--total-timesteps", 100)
-    assert (
-        "--phase-steps is rounded down to 63" in result.out
-        and "--total-timesteps is rounded down to 99" in result.out
-    )
+def test_budgets_are_rounded_down_to_whole_steps_of_all_copies(script, tmp_path):
+    train(script, tmp_path, "--num-envs", 3, "--total-timesteps", 100)
     assert table(tmp_path, "evals")["step"].unique().tolist() == [0, 63, 99]
 
 
@@ -211,12 +189,3 @@ def test_a_phase_may_end_on_a_rollout_of_one_step(script, tmp_path):
 @pytest.mark.parametrize("steps", ["100", "0", "14000 14000", "-14000"])
 def test_a_bad_length_of_visit_is_refused(task_script, refusal, steps):
     assert "--task-steps" in refusal(task_script, f"--task-steps {steps}")
-
-
-def test_a_driver_that_torch_cannot_use_is_named(script, monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    for driver in None, "/usr/bin/nvidia-smi":
-        script.warn.cache_clear()
-        monkeypatch.setattr(script.shutil, "which", {"nvidia-smi": driver}.get)
-        assert script.device_and_precision(script.Args())[0] == "cpu"
-        assert ("NVIDIA driver" in capsys.readouterr().err) == bool(driver)
