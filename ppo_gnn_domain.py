@@ -795,7 +795,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"plain d8ab32c4"  # as released; if edited, it needs --resume-edited
+CHECKSUM = b"plain 347fdb3f"  # as released; if edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"
@@ -879,10 +879,10 @@ class Run:
         with refusing(f"--run-dir {self.dir} is not writable, or another process has its .lock"):
             self.lock = filelock.FileLock(self.dir / ".lock", blocking=False).acquire()
         self.place = self.dir.stat()
-        if has_begun:
-            self.restore(read_checkpoint(self.dir / "checkpoint.pt"), read_config(self.dir))
         command = shlex.join([sys.executable, *sys.argv, "--resume", "--run-dir", str(self.dir)])
         self.advice = f"stopped; to go on: {command}"
+        if has_begun:
+            self.restore(read_checkpoint(self.dir / "checkpoint.pt"), read_config(self.dir))
         threading.excepthook = lambda x: x.exc_type is OSError or threading.__excepthook__(x)
         if args.track:
             where = {"id": self.config.setdefault("wandb_id", os.urandom(4).hex()), "dir": self.dir}

@@ -106,7 +106,7 @@ def time_ours(script: Any, flags: str) -> Spent:
         return wrapper
 
     def forward(agent: Any, views: Any, plain: Callable = script.Agent.forward) -> Any:
-        if torch.is_grad_enabled():  # only in an update
+        if agent.training:  # only in an update
             spent["views"] += len(views)
         return plain(agent, views)
 

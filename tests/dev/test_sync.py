@@ -4,7 +4,7 @@ import pytest
 
 import sync
 from harness import ROOT
-from variants.stamp import release_of, stamped
+from variants.stamp import is_plain, stamped
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_the_four_scripts_are_in_step():
         ("def gae(", ["cnn_domain", "cnn_task", "gnn_domain"]),
         ("class Encoder(", ["gnn_domain"]),
         ("def schedule(", ["cnn_task"]),
-        ("# requires-python", []),
+        ("Search for", []),
     ],
 )
 def test_an_edit_goes_to_the_siblings_that_share_it(copies, line, siblings):
@@ -41,7 +41,7 @@ def test_an_edit_goes_to_the_siblings_that_share_it(copies, line, siblings):
         text = (copies / name).read_text()
         assert ("# a thought" in text) == (name[4:-3] in [*siblings, "gnn_task"])
         assert stamped(text.replace("# a thought\n", "")) == (ROOT / name).read_text()
-        assert release_of(text) == "plain"
+        assert is_plain(text)
 
 
 def test_check_prints_the_drift_and_fails(copies, monkeypatch):
@@ -58,3 +58,12 @@ def test_a_lost_marker_changes_no_file(copies):
     with pytest.raises(SystemExit, match="ppo_cnn_task.py has a block marker"):
         sync.sync(copies / "ppo_gnn_task.py")
     assert (copies / "ppo_cnn_domain.py").read_text() == (ROOT / "ppo_cnn_domain.py").read_text()
+
+
+def test_check_fails_if_a_script_is_too_long(copies, monkeypatch):
+    edit(copies / "ppo_gnn_domain.py", "def gae(", "# one line more\ndef gae(")
+    sync.sync(copies / "ppo_gnn_domain.py")
+    monkeypatch.setattr(sync, "ROOT", copies)
+    monkeypatch.setattr("sys.argv", ["sync.py", "--check"])
+    with pytest.raises(SystemExit, match="ppo_gnn_domain.py.*lines"):
+        sync.main()

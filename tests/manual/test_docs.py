@@ -155,7 +155,7 @@ def test_the_notebook_example(monkeypatch):
 def test_the_readmes_runs_join_the_published_arms(tmp_path):
     """A run with today's default flags, as config.json would hold them."""
     for name in "ppo_cnn_domain", "ppo_gnn_domain":
-        flags = dataclasses.asdict(importlib.import_module(name).Args(seed=21, shortcuts=True))
+        flags = dataclasses.asdict(importlib.import_module(name).Args(seed=21))
         domain_run(tmp_path, name, flags.pop("seed"), [[0.5] * 11] * 3, **flags)
     scores = analyze.scores(tmp_path, ROOT / "docs/results/paper/runs.zip", pool="script")
     on_empty = scores.query("env_id == 'MiniGrid-Empty-8x8-v0' and metric == 'late_return'")

@@ -119,7 +119,10 @@ def test_the_tasks_number_picks_a_head_and_reaches_nothing_else(make):
     assert (view[..., -1] == 1).all()
     views = torch.as_tensor(view).repeat(3, 1, 1, 1)
     views[..., -1] = torch.arange(3)[:, None, None]
-    assert len(variant.output_of(agent.encoder, agent, views).unique(dim=0)) == 1
+    codes = []
+    with agent.encoder.register_forward_hook(lambda _, __, output: codes.append(output)):
+        agent(views)
+    assert len(codes[0].unique(dim=0)) == 1
 
     logits, values = agent(views)
     assert len(values.unique()) == 3

@@ -54,7 +54,6 @@ def test_training_in_another_look_gives_the_same_agent(make, tmp_path):
     variant = make("relations+idle_mask+self_imitation+count_bonus", "ppo_gnn_domain")
     for prob in 0, 1:
         flags = ["--switch-prob", prob, "--bonus-coef", 0]
-        flags.append("--no-shortcuts")  # merging equal views changes the order of the sums
         train(variant, tmp_path / str(prob), *flags)
     first, second = (variant.torch.load(tmp_path / x / "checkpoint.pt")["agent"] for x in "01")
     assert all(first[x].equal(second[x]) for x in first if x.startswith(("encoder", "mask")))

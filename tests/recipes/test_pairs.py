@@ -13,7 +13,7 @@ AT_SWITCHES = {"ewc", "l2", "replay", "reservoir", "shrink_perturb"}
 TASK_ONLY = {"ewc", "l2", "replay", "reservoir", "stream", "joint", "task_id", "reset"}
 CLASHES = {
     "pixels": {"rare_rewards", "task_id"},
-    "memory": SINGLE_VIEWS | {"task_id"},
+    "memory": SINGLE_VIEWS | {"task_id", "reuse"},
     "joint": AT_SWITCHES | {"packnet"},
     "packnet": AT_SWITCHES,
     "reset": AT_SWITCHES | {"joint", "packnet"},

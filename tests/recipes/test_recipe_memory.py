@@ -79,11 +79,9 @@ def test_values_follow_each_episodes_own_memory_to_its_end(played):
             torch.testing.assert_close(returns[:, i], args.gamma * next_values)
 
 
-@pytest.mark.parametrize("shortcuts", [False, True])
-def test_the_ratio_is_1_in_a_rollout_that_starts_inside_episodes(variant, played, shortcuts):
+def test_the_ratio_is_1_in_a_rollout_that_starts_inside_episodes(variant, played):
     args, agent, envs, (_, batch) = played
     assert batch.memories[:3].any(1).tolist() == [True, True, False]
-    args.shortcuts = shortcuts
 
     frozen = torch.optim.SGD(agent.parameters(), lr=0)
     args.num_minibatches = 2

@@ -66,6 +66,7 @@ FITS = {
     "task_id": "task",
     "packnet": "task",
     "reset": "task",
+    "reuse": "ppo",
 }
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 
@@ -92,7 +93,7 @@ def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
 @pytest.mark.parametrize("command", ["check --ignore I001,E402", "format --diff"])
 def test_variants_keep_the_scripts_style(tmp_path, command):
     for name in recipe.RECIPES:
-        _stamp, _, code = recipe.apply(name, ROOT / f"{bases(name)[-1]}.py").partition("\n")
+        code = recipe.apply(name, ROOT / f"{bases(name)[-1]}.py")
         (tmp_path / f"{name}.py").write_text(code)
     options = ["--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
     subprocess.run([sys.executable, "-m", "ruff", *command.split(), *options], check=True)
@@ -103,7 +104,7 @@ def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name):
     variant = make(name, bases(name)[-1])
     flags = [*tiny(variant), *SHORT_STREAM * (name == "stream")]
     whole = train(variant, tmp_path / "whole", *flags)
-    assert not warnings_of(whole) and "reuses no" not in whole.out  # the first ratio is 1
+    assert not warnings_of(whole)  # the first ratio is 1
 
     cut = run(variant, *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 6, kill))
     assert cut.code < 0

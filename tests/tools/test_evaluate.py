@@ -102,7 +102,7 @@ def test_each_episode_gets_a_row_and_the_worst_a_film(evaluate, folder, tmp_path
 @torch.no_grad()
 def test_a_film_has_the_agents_own_policy_value_and_graph(make, tmp_path):
     variant = make("objects", "ppo_gnn_task")
-    agent = variant.Agent(variant.Args(shortcuts=True))
+    agent = variant.Agent(variant.Args())
     condition = ("MiniGrid-GoToObject-6x6-N2-v0", "original")
     _, outcome = episodes.play(variant, agent, condition, [3, 4], filmed=[1])
     *moments, last = outcome.moments
