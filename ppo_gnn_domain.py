@@ -795,7 +795,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"plain 347fdb3f"  # as released; if edited, it needs --resume-edited
+CHECKSUM = b"plain 59c99be3"  # as released; if edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"
@@ -840,7 +840,7 @@ def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bo
     is_same = IS_RELEASED and CHECKSUM.split()[0].decode() in saved["code"]  # if it has no outputs
     if check and "outputs" in saved:
         is_same = outputs_of(agent, saved["views"]).allclose(saved["outputs"], 0.03, 0.03)
-    require(is_same or not check, f"other code trained {folder}: import the script in it")
+    require(is_same or not check, f"other code trained {folder}, or its state is not in buffers")
     return agent
 
 

@@ -137,7 +137,7 @@ def test_what_belongs_to_a_task_never_goes_to_another(make, tmp_path, name):
     train(variant, tmp_path / "first", *flags)
     flags += ["--init-from", tmp_path / "first", "--keep-checkpoints"]
     result = run(variant, *tiny(variant), *flags, "--env-ids", *reversed(SMALL_TASKS))
-    assert_refused(result, "--init-from")
+    assert_refused(result, "--env-ids")
 
     train(variant, tmp_path / "second", *flags)
     taken = weights(tmp_path / "second", "checkpoints/0.pt")

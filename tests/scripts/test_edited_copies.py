@@ -63,7 +63,7 @@ STATEFUL_EDITS = {
 @pytest.mark.parametrize("edit", FORWARD_EDITS)
 def test_an_edit_that_makes_the_update_see_another_policy_gets_a_warning(tmp_path, edit):
     mine = edited("ppo_gnn_domain", tmp_path / "mine.py", *FORWARD_EDITS[edit])
-    assert "another policy" in train(mine, tmp_path / "run", *EMPTY).err
+    assert "another policy" in train(mine, tmp_path / "run", *EMPTY, "--learning-rate", 0.003).err
 
 
 @on_all_four

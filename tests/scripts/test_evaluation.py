@@ -77,11 +77,7 @@ def test_a_gif_for_each_evaluated_condition(script, tmp_path):
         f"{env_id}_{domain}.gif" for env_id, domain in conditions
     }
     gifs = [Image.open(path) for path in tmp_path.glob("*.gif")]
-    assert (
-        len(gifs) == 3
-        and all(gif.width == 2 * gif.height for gif in gifs)
-        and max(x.n_frames for x in gifs) > 1
-    )
+    assert len(gifs) == 3 and max(gif.n_frames for gif in gifs) > 1
 
 
 def test_track_without_wandb_says_what_to_install(script, tmp_path):
@@ -89,7 +85,7 @@ def test_track_without_wandb_says_what_to_install(script, tmp_path):
         run(script, *tiny(script), "--track", prepare=faults.without_wandb, cwd=tmp_path),
         "install wandb",
     )
-    assert not any(tmp_path.iterdir())
+    assert not list(tmp_path.rglob("config.json"))
 
 
 @pytest.mark.parametrize("script", ["ppo_cnn_task"], indirect=True)

@@ -48,7 +48,7 @@ FAULTS = {
     "a full disk in a checkpoint": at("Run.save", 3, partial(faults.disk_fills, 100_000)),
     "a full disk in TensorBoard": at("update", 4, partial(faults.disk_fills, 2000)),
     "Ctrl-C as a checkpoint is made": at("torch.save", 3, faults.ctrl_c),
-    "Ctrl-C as it is written": at("os.fsync", 3, faults.ctrl_c),
+    "Ctrl-C as it is written": at("os.fsync", 9, faults.ctrl_c),
 }
 
 
@@ -57,7 +57,7 @@ def test_a_failed_write_gives_the_command_that_resumes(script, finished_run, tmp
     result = run(script, *tiny(script), "--run-dir", tmp_path, prepare=FAULTS[fault])
     assert_refused(result, "to go on: ")
     assert not (tmp_path / "finished").exists()
-    _, *command = shlex.split(result.err.split("to go on: ")[1])
+    _, *command = shlex.split(result.err.split("to go on: ")[1].splitlines()[0])
     assert run(*command).code == 0
     assert_same_run(tmp_path, finished_run)
 

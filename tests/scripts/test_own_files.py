@@ -133,7 +133,8 @@ def test_a_run_is_played_from_any_folder_and_after_a_move(home, tmp_path):
     assert expected in run(EVALUATE, folder, "--out", "x.csv", cwd=tmp_path).out
     assert (tmp_path / "x.csv").exists()
     moved = home.rename(tmp_path / "moved")
-    assert_refused(run(EVALUATE, moved / "runs" / "run"), "lab")
+    assert expected in run(EVALUATE, moved / "runs" / "run").out
+    assert_refused(run(EVALUATE, shutil.copytree(moved / "runs" / "run", tmp_path / "x")), "lab")
     assert expected in run(EVALUATE, "runs/run", cwd=moved).out
 
 

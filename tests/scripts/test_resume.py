@@ -25,7 +25,7 @@ from harness import (
 )
 
 KILLS = {
-    "before the config": at("os.replace", 1, kill),
+    "before the config": at("os.renames", 1, kill),
     "before the first evaluation": at("log_evaluation", 1, kill),
     "in the first phase": at("update", 2, kill),
     "in a rollout": at("gae", 4, kill),

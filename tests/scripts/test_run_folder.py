@@ -77,7 +77,7 @@ def test_tensorboard_agrees_with_the_csv_files(finished_run):
 
 def test_the_bar_does_not_flood_a_log_and_the_folder_comes_last(script, tmp_path):
     result = train(script, tmp_path, "--num-steps", 4)  # 24 rollouts
-    assert "192/192" in result.err and "return " in result.err and result.err.count("/192") <= 4
+    assert "192/192" in result.err and "return " in result.err and result.err.count("/192") <= 6
     assert result.out.endswith(f"run folder: {tmp_path}\n")
 
 

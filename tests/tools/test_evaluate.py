@@ -35,7 +35,8 @@ def folder(tmp_path_factory):
 
 
 def logged(folder, step=None):
-    rows = pd.concat(pd.read_csv(path) for path in sorted(folder.glob("[eh][ve]*.csv")))
+    tables = [pd.read_csv(path) for path in sorted(folder.glob("[eh][ve]*.csv"))]
+    rows = pd.concat(table for table in tables if len(table))
     step = rows["step"].max() if step is None else step
     return rows[rows["step"] == step].reset_index(drop=True)
 
@@ -139,7 +140,7 @@ def test_a_policy_that_depends_on_a_plain_attribute_is_not_played_in_silence(tmp
     ]
     train(edited("ppo_gnn_domain", tmp_path / "mine.py", *edits), tmp_path / "run", *EMPTY)
     line = [ROOT / "tools" / "evaluate.py", tmp_path / "run", "--out", tmp_path / "out.csv"]
-    assert_refused(run(*line, "--episodes", 3), "cannot repeat evals.csv", "scores 0.000")
+    assert_refused(run(*line, "--episodes", 3), "state is not in buffers")
     assert not (tmp_path / "out.csv").exists()
     assert run(*line, "--no-check").code == 0
 

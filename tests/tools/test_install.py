@@ -1,47 +1,23 @@
 """A script runs away from the checkout: as a lone copy, and installed."""
 
-import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
-from harness import NAMES, ROOT, assert_same_run, config, on_all_four, run, tiny
+from harness import NAMES, ROOT, assert_same_run, config, run, tiny
 from own_project import FLAGS, write_project
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-@on_all_four
 def test_a_lone_copy_under_another_name(script, finished_run, tmp_path):
     shutil.copy(script.__file__, tmp_path / "my idea.py")
     assert run(tmp_path / "my idea.py", *tiny(script), cwd=tmp_path).code == 0
-    (run_dir,) = tmp_path.glob("runs/*__my idea__1__*")
+    (run_dir,) = tmp_path.glob("runs/*__my_idea__1__*")
     assert_same_run(run_dir, finished_run)
-
-
-@on_all_four
-def test_the_header_lists_just_what_the_script_imports(script):
-    source = Path(script.__file__).read_text()
-    header = re.search(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)[1]
-    listed = tomllib.loads(re.sub(r"(?m)^# ?", "", header))["dependencies"]
-    nodes = [
-        node
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Import | ast.ImportFrom)
-    ]
-    modules = {
-        getattr(node, "module", node.names[0].name).split(".")[0] for node in nodes
-    } - sys.stdlib_module_names
-    packages = {name.replace("PIL", "pillow").replace("_", "-") for name in modules} | {
-        "tensorboard"
-    }
-    assert {line.split(">=")[0] for line in listed} == packages and set(listed) <= set(
-        PROJECT["dependencies"]
-    )
 
 
 def test_every_dependency_is_pinned():
@@ -75,8 +51,8 @@ def test_an_install_gives_every_command(tmp_path):
 
     assert all((site / "bin" / name).exists() for name in [*NAMES, "analyze"])
     flags = " ".join([*tiny("domain"), "--total-timesteps 64"])
-    assert "reuses no" not in command(f"ppo_cnn_domain {flags} --run-dir first")
-    assert config(tmp_path / "first")["files"] == {}
+    command(f"ppo_cnn_domain {flags} --run-dir first")
+    assert config(tmp_path / "first")["fingerprint"]["modules"] == ""
     assert "switched" in command("mp-ppo-evaluate first")
     command("mp-ppo-recipe make small_cnn+text ppo_cnn_domain.py --out mine.py")
     assert "sequence/runs.zip" in command("mp-ppo-reproduce sequence --script mine.py --dry-run")

@@ -9,12 +9,15 @@ import pytest
 
 import recipe
 import release_recipes
-from harness import ROOT, load, train
-from variants import released
-from variants.stamp import release_of, stamped
+from harness import ROOT, assert_refused, load, resume, train
+from variants.stamp import STAMP, label_of, stamped
 
-REGISTER = released.REGISTER
 SCRIPT = ROOT / "ppo_gnn_task.py"
+
+
+def release_of(source):
+    label = STAMP.search(source)[1]
+    return label if source == stamped(source, label) else None
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def test_a_copy_with_windows_line_ends_fits(tmp_path):
 def test_refresh_follows_a_script_that_has_moved(command):
     def edited(source):
         return stamped(
-            source.replace("all tricks of", "every trick of").replace(
+            source.replace("for --capture-video", "for films").replace(
                 "\nimport csv", "\n\nimport csv"
             )
         )
@@ -75,7 +78,6 @@ def test_refresh_follows_a_script_that_has_moved(command):
     moved.write_text(edited(SCRIPT.read_text()))
     command("refresh", "ewc")
     assert stamped(recipe.apply("ewc", moved)) == expected
-    assert "every trick of" in Path("ewc.diff").read_text()
 
     moved.write_text(moved.read_text().replace("EDIT: a flag", "EDIT: an option"))  # by a change
     with pytest.raises(SystemExit, match="does not fit"):
@@ -117,30 +119,30 @@ def test_a_diff_that_has_only_moved_stays_as_it_is(command):
 
 
 def test_only_a_recipe_as_released_gives_a_released_variant(command, monkeypatch):
-    assert all(released.label_of({name: x.read_text()}) for name, x in recipe.RECIPES.items())
-    monkeypatch.setitem(recipe.RECIPES, "mine", Path("ewc.diff"))
+    assert all(label_of({name: x.read_text()}) for name, x in recipe.RECIPES.items())
+    Path("mine.diff").write_text(re.sub("Released: .*", "", Path("ewc.diff").read_text()))
+    monkeypatch.setitem(recipe.RECIPES, "mine", Path("mine.diff"))
     assert release_of(recipe.apply("mine", SCRIPT)) is None
     assert release_of(recipe.apply("mine+replay", SCRIPT)) is None
     Path("ewc.diff").write_text(Path("ewc.diff").read_text().replace("0.5 *", "0.4 *"))
     assert release_of(recipe.apply("ewc", SCRIPT)) is None
 
 
-def test_a_run_does_not_open_in_a_recipe_with_other_arithmetic(make, tmp_path, monkeypatch):
+def test_a_run_neither_opens_nor_resumes_in_a_recipe_with_other_arithmetic(
+    make, tmp_path, monkeypatch
+):
     train(make("cells", "ppo_gnn_task"), tmp_path / "run")
     changed = recipe.RECIPES["cells"].read_text().replace("* args.positions", "* 2")
     monkeypatch.setitem(recipe.RECIPES, "cells", tmp_path / "cells.diff")
     recipe.RECIPES["cells"].write_text(changed)
-    for module in released, release_recipes:
-        monkeypatch.setattr(module, "REGISTER", Path(shutil.copy(REGISTER, tmp_path)))
+    monkeypatch.setattr("sys.argv", ["release_recipes.py", "cells"])
+    release_recipes.main()
 
-    for is_released in False, True:
-        (tmp_path / "new.py").write_text(recipe.apply("cells", SCRIPT))
-        variant = load(tmp_path / "new.py")
-        assert (variant.RELEASE != "edited") == is_released
-        with pytest.raises(SystemExit, match="other code trained"):
-            variant.load_agent(tmp_path / "run")
-        monkeypatch.setattr("sys.argv", ["release_recipes.py", "cells"])
-        release_recipes.main()
+    variant = make("cells", "ppo_gnn_task")
+    assert variant.IS_RELEASED
+    assert_refused(resume(variant, tmp_path / "run", "--total-timesteps", 256), "--resume-edited")
+    with pytest.raises(SystemExit, match="other code trained"):
+        variant.load_agent(tmp_path / "run")
 
 
 def test_a_released_run_opens_in_todays_variant_of_its_recipe(make, monkeypatch):
@@ -154,7 +156,7 @@ def test_a_bundle_is_its_recipes_and_combines_like_one(command, make):
     command("make", "solver+replay", SCRIPT, "--without", "idle_mask")
     variant = load(Path("ppo_gnn_task_solver_replay_no_idle_mask.py").resolve())
     assert variant.Wins and variant.cloning_loss and not hasattr(variant, "IdleMask")
-    assert variant.RELEASE != "edited" and variant.Args.learning_rate == 1e-3
+    assert variant.IS_RELEASED and variant.Args.learning_rate == 1e-3
     for words in "Self-imitation: do again", "Oh et al. 2018", "Replay: keep doing", "Rolnick":
         assert words in " ".join(variant.__doc__.split())
     assert "recipe.py" not in variant.__doc__ and "Includes" not in variant.__doc__

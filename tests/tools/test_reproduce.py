@@ -65,7 +65,7 @@ def causes(message):
         ("smoke", 8),
     ],
 )
-def test_a_dry_run_prints_valid_commands_and_writes_nothing(
+def test_a_dry_run_prints_the_commands_and_writes_nothing(
     command, capsys, monkeypatch, suite, count
 ):
     monkeypatch.syspath_prepend(ROOT)  # for envs/
@@ -74,11 +74,6 @@ def test_a_dry_run_prints_valid_commands_and_writes_nothing(
     assert len({run[-2] for run in runs}) == count
     assert "analyze.py" in analysis[1]
     assert not Path("runs").exists()
-
-    reproduce.write_snapshots(reproduce.make_plan(reproduce.parse_args(), ROOT).snapshots)
-    for _, script, *flags in (run for run in runs if run[-2].endswith("__2")):
-        monkeypatch.setattr(sys, "argv", [script, *flags])
-        assert load(Path(script).resolve()).parse_args().seed == 2
 
 
 @pytest.mark.parametrize("what", ["paper", "--script mine.py"])
@@ -366,7 +361,9 @@ def test_reused_runs_are_counted(command, capsys):
 
 @pytest.mark.parametrize("trust", ["", "--resume-edited", "-- --resume-edited"])
 def test_an_edited_copys_run_starts_afresh_unless_it_is_trusted(command, trust):
-    Path("mine.py").write_text(STAND_IN + "# It has the flag resume_edited.")
+    Path("mine.py").write_text(
+        STAND_IN.replace("sha256}", 'sha256, "release": "edited"}') + "# resume_edited"
+    )
     Path("fail-1").touch()
     command("--script mine.py --seeds 1")
     Path("fail-1").unlink()

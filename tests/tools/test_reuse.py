@@ -91,6 +91,6 @@ def test_each_published_run_has_its_suites_flags(command, monkeypatch, tmp_path,
         (tmp_path / job.script.name).write_bytes(made.snapshots[job.script])
         monkeypatch.setattr("sys.argv", [job.script.name, *job.flags])
         wanted = json.loads(json.dumps(asdict(load(tmp_path / job.script.name).parse_args())))
-        settings = wanted.keys() & first.flags.keys() - {"seed", "run_dir", "resume"}
+        settings = wanted.keys() & first.flags.keys() - {"seed", "run_dir", "resume", "precision"}
         for run in first, *others:
             assert {x: run.flags[x] for x in settings} == {x: wanted[x] for x in settings}

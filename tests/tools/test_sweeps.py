@@ -92,7 +92,7 @@ def test_a_suite_takes_a_grid(planned):
     runs = planned("smoke --grid gamma=0.5,0.9")
     assert len(folders(runs)) == 16
     for flags in runs:
-        assert f"__smoke__gamma={flags[flags.index('--gamma') + 1]}-" in flags[-2]
+        assert f"__smoke__gamma={flags[flags.index('--gamma') + 1]}__" in flags[-2]
 
 
 # ==== Own modules =================================================================================

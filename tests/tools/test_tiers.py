@@ -1,7 +1,6 @@
 """A user's script, schedule and tuning on the benchmark's tiers."""
 
-import json
-import shlex
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -10,11 +9,10 @@ import analyze
 import recipe
 import reproduce
 from harness import ROOT
-from madeup import edit_config, report, task_run
+from madeup import report, task_run
 from studies import launcher
-from sweep import reuse, tiers, tune
+from sweep import plan, tiers, tune
 from sweep.grid import parse_axis
-from sweep.launch import Job
 from sweep.suites import design_of
 
 OWN = "--env-ids A-v0 B-v0@size=5 --task-steps 20000 30000"
@@ -133,20 +131,12 @@ def test_published_arms_get_no_verdicts_of_their_own(tmp_path):
     assert pairs == {"mine fine-tuning", "mine replay"} and "ewc" in set(result.scores["arm"])
 
 
-def test_a_sweep_reuses_a_run_only_if_it_began_with_the_same_weights(tmp_path):
-    source = tmp_path / "seed3"
-    source.mkdir()
-    (source / "checkpoint.pt").write_text("weights")
-    folder = task_run(tmp_path / "runs", init_from=str(source))
-    edit_config(folder, source={"sha256": reuse.hash_of(source / "checkpoint.pt")})
-    config = json.loads((folder / "config.json").read_text())
-
-    def matches(flags):
-        return reuse.has_source(config, Job(Path("x.py"), shlex.split(flags), folder), 3)
-
-    asked = f"--init-from {tmp_path}/seed{{seed}}"
-    assert matches(asked) and not matches("")
-    (source / "checkpoint.pt").write_text("others")
-    assert not matches(asked)
-    (source / "checkpoint.pt").unlink()
-    assert matches(asked)
+def test_a_sweep_names_a_run_by_the_weights_that_it_begins_with(tmp_path):
+    (tmp_path / "seed3").mkdir()
+    variant = plan.Variant("x", ["--init-from", f"{tmp_path}/seed{{seed}}"], "x.py", b"")
+    options = Namespace(out=tmp_path, seeds=[3], resume_edited=False)
+    folders = []
+    for content in "weights", "others", "weights":
+        (tmp_path / "seed3" / "checkpoint.pt").write_text(content)
+        folders += [job.run_dir for job in plan.jobs_of(options, variant, "")]
+    assert folders[0] == folders[2] != folders[1]
