@@ -755,7 +755,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"plain 20a0dabf"  # as released; if edited, it needs --resume-edited
+CHECKSUM = b"plain 26c72e19"  # of this file as released. If edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"

@@ -10,7 +10,15 @@ import recipe
 torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session", params=harness.TWO)
+def pytest_generate_tests(metafunc):
+    """A file that tests only what the scripts share names one of them in its SCRIPTS."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "script" in metafunc.fixturenames and not any("script" in x.args[0] for x in marks):
+        names = getattr(metafunc.module, "SCRIPTS", harness.TWO)
+        metafunc.parametrize("script", names, indirect=True)
+
+
+@pytest.fixture(scope="session")
 def script(request):
     return importlib.import_module(request.param)
 

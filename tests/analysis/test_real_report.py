@@ -8,7 +8,12 @@ HELD_OUT = "MiniGrid-Empty-6x6-v0"
 
 def test_folders_that_the_four_scripts_wrote(tmp_path):
     for name in NAMES:
-        train(ROOT / f"{name}.py", tmp_path / "runs" / name, "--eval-env-ids", HELD_OUT)
+        train(
+            ROOT / f"{name}.py",
+            tmp_path / "runs" / name,
+            "--eval-env-ids",
+            f"{HELD_OUT}@max_steps=8",
+        )
     result = report(tmp_path / "runs")
     assert "left out" not in result.text
     pairs = set(zip(result.comparisons["arm_a"], result.comparisons["arm_b"], strict=True))

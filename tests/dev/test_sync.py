@@ -29,7 +29,6 @@ def test_the_four_scripts_are_in_step():
         ("def gae(", ["cnn_domain", "cnn_task", "gnn_domain"]),
         ("class Encoder(", ["gnn_domain"]),
         ("def schedule(", ["cnn_task"]),
-        ("Search for", []),
     ],
 )
 def test_an_edit_goes_to_the_siblings_that_share_it(copies, line, siblings):
@@ -53,7 +52,7 @@ def test_check_prints_the_drift_and_fails(copies, monkeypatch):
 
 
 def test_a_lost_marker_changes_no_file(copies):
-    edit(copies / "ppo_cnn_task.py", "# <<< encoder\n", "")
+    edit(copies / "ppo_cnn_task.py", "\n# <<< encoder\n", "\n")
     edit(copies / "ppo_gnn_task.py", "def gae(", "def advantages(")
     with pytest.raises(SystemExit, match="ppo_cnn_task.py has a block marker"):
         sync.sync(copies / "ppo_gnn_task.py")

@@ -1,16 +1,19 @@
-"""Any two recipes train together, or tools/recipe.py refuses them by name."""
+"""Any two recipes train together, or are refused by name. Each one resumes exactly."""
 
+from functools import cache
 from itertools import combinations
 
 import pytest
 
 import recipe
-from harness import ROOT, run, tiny, warnings_of
+from faults import at, kill
+from harness import ROOT, SMALL_TASKS, assert_same_run, run, tiny, train, warnings_of
 
 ENCODERS = {"attention", "edge_index", "objects", "cells", "projections", "small_cnn", "relations"}
 SINGLE_VIEWS = {"ewc", "replay", "reservoir", "self_imitation"}
 AT_SWITCHES = {"ewc", "l2", "replay", "reservoir", "shrink_perturb"}
 TASK_ONLY = {"ewc", "l2", "replay", "reservoir", "stream", "joint", "task_id", "reset"}
+INCLUDED = {name: recipe.included(name) for name in recipe.RECIPES}
 CLASHES = {
     "pixels": {"rare_rewards", "task_id"},
     "memory": SINGLE_VIEWS | {"task_id", "reuse"},
@@ -22,7 +25,7 @@ CLASHES = {
 
 
 def is_refused(names):
-    parts = {*names, *(part for name in names for part in recipe.included(name))}
+    parts = {*names, *(part for name in names for part in INCLUDED[name])}
     clashes = any(name in parts and parts & others for name, others in CLASHES.items())
     return len(parts & ENCODERS) > 1 or clashes
 
@@ -32,6 +35,7 @@ def base_of(names):
     return ROOT / f"ppo_{encoder}_{'domain' if 'random_looks' in names else 'task'}.py"
 
 
+@cache
 def groups():
     """A few large groups, so that each pair that combines lies in one of them."""
     found = []
@@ -54,10 +58,42 @@ def test_what_does_not_combine_is_refused_by_name():
             recipe.apply("+".join(pair), base_of(pair))
 
 
-@pytest.mark.parametrize("names", groups())
-def test_all_others_train_together(tmp_path, names):
-    path = tmp_path / base_of(names).name
+@cache
+def covering_groups():
+    """So many of the groups that each recipe lies in one."""
+    found = []
+    left = set(recipe.RECIPES)
+    candidates = groups()
+    while left:
+        found.append(max(candidates, key=lambda names: len(left & set(names.split("+")))))
+        left -= set(found[-1].split("+"))
+    return found
+
+
+def variant_and_flags(folder, names, phases):
+    path = folder / base_of(names).name
     path.write_text(recipe.apply(names, base_of(names)))
-    short = "--looks 1 --task-steps 32 --total-timesteps 96".split() * ("stream" in names)
-    result = run(path, *tiny(path), *"--phase-steps 32 --total-timesteps 64".split(), *short)
+    flags = [*tiny(path), "--phase-steps", 32, "--total-timesteps", 32 * phases]
+    flags += ["--eval-episodes", 1, "--view-size", 5]
+    if "task" in path.name:
+        flags += ["--env-ids", *(f"{env_id}@max_steps=8" for env_id in SMALL_TASKS[:phases])]
+    if "stream" in names:
+        flags += ["--looks", 1, "--task-steps", 32]
+    return path, flags
+
+
+@pytest.mark.parametrize("names", [x for x in groups() if x not in covering_groups()])
+def test_all_others_train_together(tmp_path, names):
+    path, flags = variant_and_flags(tmp_path, names, phases=2)
+    result = run(path, *flags)
     assert result.code == 0 and not warnings_of(result), result.err
+
+
+@pytest.mark.parametrize("names", covering_groups())
+def test_a_killed_variant_ends_as_an_unbroken_one(tmp_path, names):
+    path, flags = variant_and_flags(tmp_path, names, phases=3)
+    assert not warnings_of(train(path, tmp_path / "whole", *flags))  # the first ratio is 1
+
+    assert run(path, *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 3, kill)).code < 0
+    train(path, tmp_path / "cut", *flags, "--resume")
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")

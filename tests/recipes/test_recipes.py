@@ -17,23 +17,19 @@ from minigrid.wrappers import RGBImgPartialObsWrapper
 from scipy import stats
 
 import recipe
-from faults import at, kill
 from harness import (
     NAMES,
     ROOT,
-    SHORT_STREAM,
-    assert_same_run,
     load,
-    run,
     scalars,
     table,
     tiny,
     train,
-    warnings_of,
     weights,
 )
 from samples import gradients, random_views, rollout
 from sweep import tiers
+from variants.stamp import stamped
 
 FITS = {
     "replay": "task",
@@ -94,22 +90,9 @@ def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
 def test_variants_keep_the_scripts_style(tmp_path, command):
     for name in recipe.RECIPES:
         code = recipe.apply(name, ROOT / f"{bases(name)[-1]}.py")
-        (tmp_path / f"{name}.py").write_text(code)
+        (tmp_path / f"{name}.py").write_text(stamped(code))  # a bundle's label is long
     options = ["--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
     subprocess.run([sys.executable, "-m", "ruff", *command.split(), *options], check=True)
-
-
-@pytest.mark.parametrize("name", recipe.RECIPES)
-def test_a_killed_variant_ends_as_an_unbroken_one(make, tmp_path, name):
-    variant = make(name, bases(name)[-1])
-    flags = [*tiny(variant), *SHORT_STREAM * (name == "stream")]
-    whole = train(variant, tmp_path / "whole", *flags)
-    assert not warnings_of(whole)  # the first ratio is 1
-
-    cut = run(variant, *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 6, kill))
-    assert cut.code < 0
-    train(variant, tmp_path / "cut", *flags, "--resume")
-    assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
 @pytest.mark.parametrize(
@@ -289,6 +272,7 @@ def test_a_method_waits_for_the_switch_however_often_it_is_evaluated(make, tmp_p
     flags = (
         "--task-steps 128 64 64 --total-timesteps 256 --eval-episodes 0 --keep-checkpoints".split()
     )
+    flags += ["--view-size", 3]
     train(make(name, "ppo_cnn_task"), tmp_path / "variant", *flags)
     train(ROOT / "ppo_cnn_task.py", tmp_path / "plain", *flags)
     for step, is_same in (128, True), (192, False):

@@ -22,6 +22,7 @@ from harness import (
 )
 from madeup import report
 
+SCRIPTS = ["ppo_gnn_domain"]
 ROOM = "MiniGrid-Empty-8x8-v0"
 
 

@@ -9,13 +9,13 @@ import torch
 from faults import at, kill
 from harness import (
     ROOT,
+    TWO,
     assert_refused,
     assert_same_run,
     config,
     contents,
     edited,
     load,
-    on_all_four,
     resume,
     run,
     scalars,
@@ -27,6 +27,7 @@ from harness import (
 )
 from samples import random_views
 
+SCRIPTS = ["ppo_gnn_domain"]
 BUILD = "        self.flatten = args.readout"
 OUTPUT = "        return self.readout(pooled).relu()  # (batch, 128)\n"
 SWITCH = "    # EDIT: an action at a switch"
@@ -66,7 +67,7 @@ def test_an_edit_that_makes_the_update_see_another_policy_gets_a_warning(tmp_pat
     assert "another policy" in train(mine, tmp_path / "run", *EMPTY, "--learning-rate", 0.003).err
 
 
-@on_all_four
+@pytest.mark.parametrize("script", TWO, indirect=True)
 def test_a_copy_with_a_comment_trains_as_its_original_does(script, finished_run, tmp_path):
     mine = edited(script.__name__, tmp_path / f"{script.__name__}.py", before(LOSS, "    # mine"))
     train(mine, tmp_path / "run")

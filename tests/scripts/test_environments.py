@@ -75,7 +75,20 @@ def test_an_evaluation_needs_few_resets(task_script, monkeypatch, name):
 
 
 def test_an_episode_that_never_ends_gets_a_message(on):
-    assert_refused(on("Endless", "--eval-episodes", 1), "time limit")
+    assert_refused(
+        on(
+            "Plain",
+            "--env-ids",
+            "odd_envs:Endless-v0",
+            "--eval-episodes",
+            1,
+            "--view-size",
+            3,
+            "--precision",
+            "fp32",
+        ),
+        "time limit",
+    )
 
 
 def test_every_copy_that_was_played_is_closed(on, tmp_path):

@@ -25,6 +25,8 @@ from harness import (
 )
 from madeup import report
 
+SCRIPTS = ["ppo_gnn_domain"]
+
 
 @pytest.mark.parametrize("moment", [("update", 3), ("Run.save", 4)])
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(f"{path}.old")])

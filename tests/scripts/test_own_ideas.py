@@ -27,6 +27,7 @@ from harness import (
 from madeup import report
 from samples import random_views
 
+SCRIPTS = ["ppo_gnn_domain"]
 MANUAL = (ROOT / "docs" / "modify.md").read_text()
 ROOM = "my_envs:MyRoom-v0"
 HELD_OUT = "MiniGrid-GoToDoor-6x6-v0"

@@ -11,6 +11,7 @@ import faults
 from faults import at, kill
 from harness import (
     ROOT,
+    TWO,
     Process,
     assert_refused,
     assert_same_run,
@@ -24,6 +25,7 @@ from harness import (
     weights,
 )
 
+SCRIPTS = ["ppo_gnn_domain"]
 KILLS = {
     "before the config": at("os.renames", 1, kill),
     "before the first evaluation": at("log_evaluation", 1, kill),
@@ -67,6 +69,7 @@ def test_a_write_that_is_torn_at_any_place_costs_no_more_than_a_phase(tmp_path):
     assert call > 10
 
 
+@pytest.mark.parametrize("script", TWO, indirect=True)
 def test_a_run_killed_again_and_again_needs_no_flags_to_go_on(script, finished_run, tmp_path):
     assert (
         run(script, *tiny(script), "--run-dir", tmp_path, prepare=at("update", 4, kill)).code

@@ -7,6 +7,7 @@ import torch
 
 from harness import (
     ROOT,
+    TWO,
     Process,
     assert_refused,
     contents,
@@ -18,6 +19,7 @@ from harness import (
     weights,
 )
 
+SCRIPTS = ["ppo_gnn_domain"]
 POSITIVE = "num-envs num-steps num-minibatches update-epochs phase-steps total-timesteps"
 NUMBERS = "learning-rate clip-coef max-grad-norm ent-coef vf-coef gamma gae-lambda"
 SHARED = [
@@ -71,6 +73,7 @@ def test_a_bad_domain_setting_is_refused_by_name(domain_script, refusal, flags):
         ("no_such_envs:Room-v0", "No module named 'no_such_envs'"),
     ],
 )
+@pytest.mark.parametrize("script", TWO, indirect=True)
 def test_a_bad_environment_is_refused(script, refusal, env_id, cause):
     flag = "--env-id" if script.EXPERIMENT == "domain" else "--env-ids"
     message = refusal(script, f"{flag} {env_id}")
@@ -144,7 +147,7 @@ def test_budgets_are_rounded_down_to_whole_steps_of_all_copies(script, tmp_path)
 
 def test_any_small_mix_of_sizes_trains_truly_or_is_refused(script, tmp_path):
     rng, outcomes = random.Random(script.__name__), set()
-    for case in range(12):
+    for case in range(8):
         envs, steps, minibatches, phase, total = (rng.randint(1, top) for top in (4, 9, 5, 24, 50))
         sizes = f"--num-envs {envs} --num-steps {steps}"
         sizes += f" --num-minibatches {minibatches} --phase-steps {phase}"

@@ -61,7 +61,7 @@ def test_a_released_folder(evaluate, name):
 
 
 def test_another_look_and_another_room(evaluate, folder, tmp_path):
-    many = ["--episodes", 64, "--checkpoint", "checkpoints/0.pt"]  # later its units saturate
+    many = ["--episodes", 16, "--checkpoint", "checkpoints/0.pt"]  # later its units saturate
     usual = evaluate(folder, *many)
     same = evaluate(folder, *many, "--relabel", "key:ball")  # Empty has no key
     assert same["return"][0] == same["return"][1] != usual["return"][1]

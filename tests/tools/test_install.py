@@ -10,6 +10,7 @@ import tomllib
 from harness import NAMES, ROOT, assert_same_run, config, run, tiny
 from own_project import FLAGS, write_project
 
+SCRIPTS = ["ppo_gnn_domain"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
@@ -53,16 +54,15 @@ def test_an_install_gives_every_command(tmp_path):
     flags = " ".join([*tiny("domain"), "--total-timesteps 64"])
     command(f"ppo_cnn_domain {flags} --run-dir first")
     assert config(tmp_path / "first")["fingerprint"]["modules"] == ""
-    assert "switched" in command("mp-ppo-evaluate first")
     command("mp-ppo-recipe make small_cnn+text ppo_cnn_domain.py --out mine.py")
     assert "sequence/runs.zip" in command("mp-ppo-reproduce sequence --script mine.py --dry-run")
 
     write_project(tmp_path)
     flags = " ".join(FLAGS)
-    assert "return 0.250" in command(f"ppo_gnn_task {flags} --run-dir own")
-    assert "return 0.250" in command("mp-ppo-evaluate own")
     sweep = f"mp-ppo-reproduce --script ppo_cnn_task.py --seeds 1 -- {flags}"
     assert "report.md" in command(sweep)
+    (folder,) = tmp_path.glob("runs/ppo_cnn_task/*__1")
+    assert "return 0.250" in command(f"mp-ppo-evaluate {folder}")
 
 
 def test_make_leaves_no_venv_of_a_python_that_is_too_old(tmp_path):

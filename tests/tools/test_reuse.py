@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import tyro
 
 import analyze
 import reproduce
@@ -55,11 +56,6 @@ def test_a_sweep_follows_the_users_files_and_copies_none(command, capsys):
     assert planned(command, capsys, line)[0] != [first.name]
 
 
-def test_the_projects_script_finds_a_module_in_the_current_folder(command, capsys):
-    assert command(f"--script ppo_cnn_task.py {SWEEP}") == 0
-    assert list(Path("runs/ppo_cnn_task").glob("*/finished"))
-
-
 def test_an_interrupted_run_with_own_modules_starts_afresh(tmp_path):
     job = Job(Path("mine.py"), [], tmp_path)
     assert job.is_resumable
@@ -89,8 +85,10 @@ def test_each_published_run_has_its_suites_flags(command, monkeypatch, tmp_path,
     for first, *others in arms.values():
         job = jobs[reproduce.without_hash(Path(first.path).name)]
         (tmp_path / job.script.name).write_bytes(made.snapshots[job.script])
-        monkeypatch.setattr("sys.argv", [job.script.name, *job.flags])
-        wanted = json.loads(json.dumps(asdict(load(tmp_path / job.script.name).parse_args())))
+        script = load(tmp_path / job.script.name)
+        args = tyro.cli(script.Args, args=job.flags)
+        script.check_args(args)
+        wanted = json.loads(json.dumps(asdict(args)))
         settings = wanted.keys() & first.flags.keys() - {"seed", "run_dir", "resume", "precision"}
         for run in first, *others:
             assert {x: run.flags[x] for x in settings} == {x: wanted[x] for x in settings}

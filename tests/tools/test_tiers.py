@@ -1,13 +1,13 @@
 """A user's script, schedule and tuning on the benchmark's tiers."""
 
 from argparse import Namespace
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import analyze
 import recipe
-import reproduce
 from harness import ROOT
 from madeup import report, task_run
 from studies import launcher
@@ -16,6 +16,11 @@ from sweep.grid import parse_axis
 from sweep.suites import design_of
 
 OWN = "--env-ids A-v0 B-v0@size=5 --task-steps 20000 30000"
+
+
+@cache
+def published(name):
+    return analyze.load(ROOT / "docs" / "results" / name / "runs.zip")
 
 
 @pytest.fixture
@@ -50,14 +55,14 @@ def test_a_script_joins_the_published_runs(planned, name, seeds):
 @pytest.mark.parametrize("name", tiers.TIERS)
 def test_the_best_published_arm_is_the_one_that_a_script_meets(name):
     tier = tiers.TIERS[name]
-    scores = analyze.scores(*reproduce.published_runs(name))
+    scores = analyze.score_runs(published(name))
     own = scores.query("env_id == 'all' and metric == @tier.measure and arm in @tier.arms.keys()")
     assert own.groupby("arm")["value"].mean().drop("joint").idxmax() == tier.best
 
 
 @pytest.mark.parametrize("name", tiers.TIERS)
 def test_every_arm_is_published_on_all_its_seeds(name):
-    runs = analyze.load(*reproduce.published_runs(name))
+    runs = published(name)
     seeds = {arm: sorted(x.seed for x in runs if x.arm == arm) for arm in tiers.TIERS[name].arms}
     assert seeds == dict.fromkeys(seeds, design_of(name).planned_seeds())
 
@@ -65,7 +70,7 @@ def test_every_arm_is_published_on_all_its_seeds(name):
 @pytest.mark.parametrize("name", tiers.METHODS)
 def test_a_methods_value_is_the_best_of_a_grid_that_reaches_beyond_it(name):
     method = tiers.METHODS[name]
-    scores = analyze.scores(ROOT / "docs/results/tuning/runs.zip")
+    scores = analyze.score_runs(published("tuning"))
     final = scores.query("env_id == 'all' and metric == 'final_performance'")
     means = final.groupby("arm")["value"].mean()
     assert max(method.tried, key=lambda value: means[f"{name}-{value}"]) == method.chosen
