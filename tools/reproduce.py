@@ -181,7 +181,7 @@ def join_a_tier(args: argparse.Namespace) -> None:
     for path in published_runs(args.suite) if is_ours else []:
         args.report_flags += ["--beside", str(path)]
     if args.tune:
-        schedule = tiers.tuning_schedule(schedule)
+        schedule = schedule.for_tuning()
         args.grid = [args.tune]
         args.measure = tier.measure
         args.report_flags = ["--primary", tier.measure]

@@ -23,9 +23,9 @@ class Schedule(NamedTuple):
         words += ["--looks", self.looks] if self.looks else []
         return shlex.join(map(str, words))
 
-    def first(self, count: int) -> "Schedule":
-        env_ids = self.env_ids[:count]
-        return self._replace(env_ids=env_ids, task_steps=self.task_steps[:count], total_timesteps=0)
+    def for_tuning(self) -> "Schedule":
+        env_ids = self.env_ids[:3]
+        return self._replace(env_ids=env_ids, task_steps=self.task_steps[:3], total_timesteps=0)
 
     def alone(self, env_id: str) -> "Schedule":
         steps = self.task_steps[self.env_ids.index(env_id)]
@@ -142,14 +142,10 @@ def labels_of(env_ids: tuple[str, ...]) -> dict[str, str]:
     return {x: words[i] if is_clear else f"task{i + 1}" for i, x in enumerate(tasks)}
 
 
-def tuning_schedule(schedule: Schedule) -> Schedule:
-    return schedule.first(3)
-
-
 def tuning_entry(name: str, value: float) -> Entry:
     label = f"{name}-{value}"
     arm = Arm(f"{SEQUENCE_AGENT}+{name}", f"{METHODS[name].flag} {value}")
-    return arm.entry(label, label, tuning_schedule(TIERS["sequence"].schedule))
+    return arm.entry(label, label, TIERS["sequence"].schedule.for_tuning())
 
 
 def split_flags(usual: Schedule, flags: list[str]) -> tuple[Schedule, list[str]]:
