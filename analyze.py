@@ -1,45 +1,40 @@
-"""From run folders to a report: which arms differ, with the seed as the unit.
+"""From run folders to a report that says which methods differ, counting each seed once.
 
     python analyze.py runs/
 
-That writes report.md, figures, LaTeX tables and CSV files to report/. From Python, `evaluations`,
-`scores` and `comparisons` give data frames. The sections are Load, Pack, Measure, Compare, the
-paper's tests, Draw and Write.
+That writes report.md, figures, LaTeX tables and CSV files to report/. An "arm" is the runs of one
+script with one set of flags. In Python, `evaluations`, `scores` and `comparisons` give data frames.
 """
 
 import hashlib
 import io
 import json
-import math
 import os
 import re
 import sys
-import tempfile
 import textwrap
 import warnings
 import zipfile
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import count, groupby, pairwise, product
+from functools import cached_property, lru_cache, partial
+from itertools import count, pairwise, product
+from math import ceil, inf, nan
 from pathlib import Path, PureWindowsPath
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import seaborn as sns
 import tyro
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from matplotlib.pyplot import Axes, Figure, Line2D
 from matplotlib.ticker import EngFormatter
 from pandas import DataFrame, Series
 from scipy import special, stats
 
-FORMAT = 1
 DOMAINS = ["original", "switched", "unseen"]
 STAGES = ["early", "middle", "late"]
 MARGIN = 0.05
@@ -56,24 +51,25 @@ class Args:
     baseline: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """an arm to compare the others with; may be repeated (default: fine-tuning, or the first)"""
     beside: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
-    """a PATH whose arms stand in the tables and may be baselines, but get no verdict themselves"""
+    """more runs, which stand in the tables and may be baselines, but get no verdict themselves"""
     primary: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """a metric, fixed beforehand, that gets a verdict; may be repeated (default: late_return
-    and switch_gap, or average_performance and forgetting)"""
+    """a metric that gets a verdict, in place of the usual ones; may be repeated"""
+    column: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """a metric for the table of scores, in place of the usual ones; may be repeated"""
     margin: float = MARGIN
     """arms are equivalent if they are shown to be closer than this, in units of return"""
     label: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """ARM=TEXT, an arm's name in every figure, table and file; may be repeated"""
     pool: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """join arms that differ only in this flag, or in `script` or `task`; may be repeated"""
+    """join arms that differ only in this flag, or in script, files or task; may be repeated"""
     until: int | None = None
     """score every run as if it had ended at this step"""
     width: Literal["column", "page"] = "column"
-    """of the figure of a sequence"""
+    """of the figure that shows the mean return over a sequence of tasks"""
     paper: bool = False
-    """make the paper's Figures 3 and 4 and its tests for other tasks than its own too"""
+    """make the paper's Figures 3 and 4 and its tests, even for tasks that it does not use"""
     pack: Path | None = None
-    """also write the runs to this zip file, as slim folders that give the same report"""
+    """also write the runs to this zip file, without weights; it gives the same report"""
 
 
 # ==== Load ========================================================================================
@@ -81,7 +77,6 @@ class Args:
 NOT_SETTINGS = """seed env_id run_dir resume resume_edited cuda torch_deterministic track precision
     capture_video keep_checkpoints eval_episodes eval_env_ids init_from shortcuts""".split()
 BEFORE_THE_FLAG = {"norm_adv": True, "norm_adv_eps": 1e-8, "view_size": 7, "task_steps": []}
-BEFORE_THE_FLAG |= {"init_from": ""}
 PRIVATE = {"program", "working_dir", "import_path", "files", "first_files", "modules"}
 COPIED = ["config.json", "evals.csv", "heldout.csv", "metrics.csv"]  # into a slim folder
 MARKS_OF_A_RUN = {"config.json", "evals.csv", "episodes.csv", "summaries.json", "checkpoint.pt"}
@@ -91,11 +86,7 @@ READ_ERRORS = (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 Files = dict[str, Callable[[], bytes]]  # a reader for each name in a folder
 Row = dict[str, Any]  # of a table, by column
 Score = tuple[str, str, float]  # an environment, a metric and its value
-
-
-class LeftOut(NamedTuple):
-    path: str
-    reason: str
+LeftOut = dict[str, str]  # the reason for each path
 
 
 def shareable(config: dict[str, Any]) -> dict[str, Any]:
@@ -113,9 +104,8 @@ def shareable(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def slim_file(name: str, data: bytes) -> bytes:
-    if name.rpartition("/")[2] != "config.json":
-        return data
-    return json.dumps(shareable(json.loads(data)), indent=2).encode()
+    is_config = name.rpartition("/")[2] == "config.json"
+    return json.dumps(shareable(json.loads(data)), indent=2).encode() if is_config else data
 
 
 class Run:
@@ -125,7 +115,7 @@ class Run:
         self.path = path
         self.slim = slim  # the files that --pack keeps
         self.config = json.loads(slim["config.json"])
-        if self.config["format"] > FORMAT:
+        if self.config["format"] > 1:
             raise ValueError(f"format {self.config['format']} is newer than this analyze.py")
         self.flags = flags = BEFORE_THE_FLAG | self.config["args"]
         self.experiment = {"domain": "domain", "task": "task"}[self.config["experiment"]]
@@ -133,9 +123,9 @@ class Run:
         self.seed: int = flags["seed"]
         self.env_id: str = flags["env_id"] if self.experiment == "domain" else "all"
 
-        self.total: int = until or flags["total_timesteps"]
+        self.total: int = flags["total_timesteps"] if until is None else until
         self.steps = [*range(0, flags["total_timesteps"], flags["phase_steps"])]  # of evaluations
-        if self.total not in [*self.steps, flags["total_timesteps"]]:
+        if self.total not in [*self.steps[1:], flags["total_timesteps"]]:
             raise ValueError(f"none of its phases ends at --until {until}")
         self.steps = [step for step in self.steps if step < self.total] + [self.total]
 
@@ -146,31 +136,28 @@ class Run:
         self.cycle = self.config.get("schedule", self.cycle)
         self.tasks = list(dict.fromkeys(self.cycle[: len(self.steps) - 1]))  # that were trained
         self.is_sequence = len(set(self.cycle)) > 1
+        self.only_task = self.cycle[0] if self.experiment == "task" and not self.is_sequence else ""
 
-        self.prints = dict(self.config.get("fingerprint", {}))  # of each task; later, of its arm's
+        self.prints = dict(self.config.get("fingerprint", {}))  # of each task
         self.modules = self.prints.pop("modules", "")
         self.settings = settings_of(self)  # all that makes an arm
         self.logs: dict[str, DataFrame] = {}  # and the summaries of episodes.csv
-        self.minutes = np.nan  # of CPU time, where a sweep has noted them
         self.name = self.arm = ""  # its arm's own name, and the one that is shown
         self.rank = 0  # its arm's place among those of --arm
-        self.timetables: set[Any] = set()  # of all the runs of its arm
+        self.peers = [self]  # the runs of its arm
         self.references: dict[str, list[Run]] = {}  # runs on each task alone
-        self.is_reference = self.is_cut = self.is_beside = False
+        self.is_beside = False
 
     @cached_property
     def by_task(self) -> DataFrame:
-        return by_step(self, "evals", "env_id", ["return", "success"])
+        table = by_step(self, "evals", "env_id", ["return", "success"])
+        return table.reindex(columns=[*product(["return", "success"], sorted(set(self.cycle)))])
 
     def surveys(self) -> dict[int, list[str]]:
         """The steps at which a stream evaluates all the tasks that it has met, and those tasks."""
-        period = math.ceil(len(self.cycle) / self.flags["surveys"])
+        period = ceil(len(self.cycle) / self.flags["surveys"])
         ends = [*range(period, len(self.steps) - 1, period), len(self.steps) - 1]
         return {self.steps[end]: list(dict.fromkeys(self.cycle[:end])) for end in ends}
-
-    @cached_property
-    def scores(self) -> list[Score]:
-        return scores_of(self)
 
 
 def find_in_zip(path: str, file: Any) -> Iterator[tuple[str, Files | str]]:
@@ -235,7 +222,7 @@ def read_log(name: str, data: bytes, numbers: list, texts: list, gaps: Any = ())
             table[column] = cells.fillna("").astype(str).str.strip()
             invalid = table[column] == ""
         else:
-            table[column] = pd.to_numeric(cells, errors="coerce").replace([np.inf, -np.inf], np.nan)
+            table[column] = pd.to_numeric(cells, errors="coerce").replace([inf, -inf], nan)
             invalid = table[column].isna()
         if invalid.any() and column not in gaps:
             raise ValueError(f"{name}, data row {invalid.idxmax() + 1} has no valid {column}")
@@ -243,69 +230,37 @@ def read_log(name: str, data: bytes, numbers: list, texts: list, gaps: Any = ())
 
 
 def read_evaluations(run: Run, name: str) -> DataFrame:
-    """A log that gets rows at each evaluation. Each row must stand once, where it is due."""
+    """A log that gets rows at each evaluation. A row that is missing costs only its scores."""
     numbers = ["step", "value"] if name == "metrics.csv" else ["step", "return", "success"]
     keys = ["name"] if name == "metrics.csv" else ["env_id", "domain"]
     gaps = ["success"] if run.is_imported else ["value"]
     table = read_log(name, run.slim[name], numbers, keys, gaps).query("step <= @run.total")
-
-    rows = list(table[["step", *keys]].itertuples(index=False, name=None))
-    due = {row for row in rows if row[0] in run.steps and (len(row) == 2 or row[2] in DOMAINS)}
-    if name == "evals.csv" and run.is_stream:
-        surveys = [(step, run.surveys().get(step, [])) for step, _, _ in rows]
-        whole = run.total == run.flags["total_timesteps"]  # or its last step is no survey
-        due |= {(step, x, "original") for step, met in surveys for x in met if whole}
-    elif name == "evals.csv":  # --resume can turn evaluation off and on, so a whole step may lack
-        domains = DOMAINS if run.experiment == "domain" and not run.is_imported else ["original"]
-        due = set(product(set(table["step"]) & set(run.steps), run.cycle, domains))
-    repeated = [row for row, n in Series(rows).value_counts().items() if n > 1]
-    faults = {"lacks": due - set(rows), "should not have": set(rows) - due, "repeats": repeated}
-    for fault, wrong in faults.items():
-        if wrong:
-            raise ValueError(f"{name} {fault} the row for step {', '.join(map(str, min(wrong)))}")
+    is_wrong = table.duplicated(["step", *keys]) | ~table["step"].isin(run.steps)
+    if is_wrong.any() or not set(table.get("domain", [])) <= set(DOMAINS):
+        raise ValueError(f"{name} repeats a row, or has one for an unknown step or domain")
     return table
 
 
-def ends_early(run: Run, last: float, longest: float) -> bool:
-    """If a run did not count its episodes: whether its log lacks an end that none would span."""
-    spanned = max(0.1 * run.total, run.flags.get("num_envs", 1) * longest)
-    return run.config.get("episodes") is None and last < run.total - spanned
-
-
 def read_summaries(run: Run, files: Files) -> dict[str, DataFrame]:
-    """From episodes.csv, or from what --pack put in its place. A run may have neither."""
-    total = run.total
-    whole = run.flags["total_timesteps"]
-    if "episodes.csv" in files:
-        columns = ["step", "phase", "switched", "return", "length"]
-        episodes = read_log("episodes.csv", files["episodes.csv"](), columns, [])
-        steps = episodes["step"]
-        into_phase = steps / run.flags["phase_steps"] - episodes["phase"]
-        is_inside = steps.between(1, whole) & into_phase.between(0, 1)
-        if not (steps.is_monotonic_increasing and is_inside.all()):
-            raise ValueError("episodes.csv: a step is out of order, or outside its phase")
-        count = run.config.get("episodes") or 0
-        run.is_cut = len(steps) < count or ends_early(run, steps.max(), episodes["length"].max())
-        return {} if run.is_cut else summarise_episodes(run, episodes[steps <= total])
-    if "summaries.json" not in files:
-        return {}
-
-    saved = json.loads(files["summaries.json"]())
-    tables = {name: DataFrame(saved[name])[SUMMARY_COLUMNS[name]] for name in saved}
-    lengths = tables["curve"]["length"] / tables["curve"]["episodes"]
-    run.is_cut = ends_early(run, tables["curve"]["step"].max(), lengths.max())
-    if total < whole:
-        tables.pop("deltas", None)  # its thirds cannot be cut anew
-        tables["curve"] = tables["curve"][tables["curve"]["step"] <= total]
-        if "stages" in tables:
-            tables["stages"] = tables["stages"][: 3 * (len(run.steps) - 1)]
-    return {} if run.is_cut else tables
+    """From episodes.csv, or from what --pack put in its place. A log that was cut gives none."""
+    if "episodes.csv" not in files:
+        saved = json.loads(files["summaries.json"]()) if "summaries.json" in files else {}
+        return {name: DataFrame(columns) for name, columns in saved.items()}
+    columns = ["step", "phase", "switched", "return", "length"]
+    episodes = read_log("episodes.csv", files["episodes.csv"](), columns, [])
+    steps = episodes["step"]
+    into_phase = steps / run.flags["phase_steps"] - episodes["phase"]
+    is_inside = steps.between(1, run.total) & into_phase.between(0, 1)
+    if not (steps.is_monotonic_increasing and is_inside.all()):
+        raise ValueError("episodes.csv: a step is out of order, or outside its phase")
+    return summarise_episodes(run, episodes) if len(steps) >= run.config.get("episodes", 0) else {}
 
 
-def load_run(path: str, files: Files, until: int | None) -> Run:
-    for name in ("config.json", "evals.csv"):
-        if name not in files:
-            raise ValueError(f"it has no {name}")
+def load_run(path: str, files: Files | str, until: int | None) -> Run:
+    if isinstance(files, str):
+        raise ValueError(files)
+    if missing := {"config.json", "evals.csv"} - files.keys():
+        raise ValueError(f"it has no {min(missing)}")
     if "outdated" in files:
         raise ValueError("a sweep found that its task has changed. To use it, delete `outdated`")
     run = Run(path, {x: slim_file(x, files[x]()) for x in COPIED if x in files}, until)
@@ -317,12 +272,10 @@ def load_run(path: str, files: Files, until: int | None) -> Run:
         if run.flags.get("eval_episodes"):
             raise ValueError(f"evals.csv was cut: it lacks the evaluation at step {run.total}")
 
-    if summaries := read_summaries(run, files):
+    if summaries := {} if until else read_summaries(run, files):  # they cover the whole run
         columns = {name: table.to_dict("list") for name, table in summaries.items()}
         run.slim["summaries.json"] = json.dumps(columns, separators=(",", ":")).encode()
     run.slim["finished"] = files.get("finished", bytes)()
-    if run.total == run.flags["total_timesteps"]:
-        run.minutes = pd.to_numeric(run.slim["finished"].decode("utf-8-sig"), errors="coerce")
     run.logs = {name: table for name, table in (logs | summaries).items() if len(table)}
     return run
 
@@ -336,11 +289,8 @@ def settings_of(run: Run) -> dict[str, Any]:
     settings = {name: value for name, value in run.flags.items() if name not in NOT_SETTINGS}
     settings["exp_name"] = str(run.flags["exp_name"])
     settings |= {"experiment": run.experiment, "total_timesteps": run.total}
-    settings["script"] = run.config["script_sha256"][:8]
-    if edits := run.config.get("edits"):  # a run resumed with an edit is neither version's
-        settings["script"] = digest("".join([run.config["script_sha256"], *edits]).encode())[:8]
-    if run.modules:
-        settings["files"] = run.modules
+    code = "".join([run.config["script_sha256"], *run.config.get("edits", [])])
+    settings["script"] = digest(code.encode())[:8] if run.config.get("edits") else code[:8]
     if source := run.config.get("source"):  # `part_further` looks at which weights they were
         family = Run("", {"config.json": json.dumps(source).encode()}, None)
         mark = [family.settings, family.env_id, source["step"]]
@@ -350,25 +300,23 @@ def settings_of(run: Run) -> dict[str, Any]:
     return settings
 
 
-def read_runs(paths: Iterable[Any], until: int | None = None) -> tuple[list[Run], list[LeftOut]]:
-    """The usable runs, and the others with the reason."""
+def read_runs(paths: Any, until: int | None = None, beside: Any = ()) -> tuple[list[Run], LeftOut]:
+    """The usable runs, and the others. A run that lies under two paths belongs to the deeper."""
     runs = []
-    left_out = []
+    left_out = {}
     seen: set[str] = set()
-    for path in [Path(path).expanduser() for path in paths]:
-        places = (path, path.parent)
-        if not (path.is_dir() or any(x.suffix.lower() == ".zip" and x.is_file() for x in places)):
+    for given in sorted([*paths, *beside], key=lambda x: -len(os.path.abspath(x))):
+        path = Path(given).expanduser()
+        if not (path.exists() or path.parent.is_file()):
             raise FileNotFoundError(f"{path} is not a folder or a .zip file")
         for place, files in find_runs(path, seen):
             try:
-                if isinstance(files, str):
-                    raise ValueError(files)
                 runs.append(load_run(place, files, until))
+                runs[-1].is_beside = given not in paths
             except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
-                reason = f"a JSON file is damaged, or not a run's ({type(error).__name__}: {error})"
-                left_out.append(LeftOut(place, reason))
+                left_out[place] = f"a JSON file is damaged, or not a run's: {error!r}"
             except (ValueError, *READ_ERRORS) as error:
-                left_out.append(LeftOut(place, str(error).strip()))
+                left_out[place] = str(error).strip()
     return sorted(runs, key=lambda run: run.path), left_out
 
 
@@ -379,18 +327,20 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[Ru
     return dict(sorted(groups.items()))
 
 
-def varying_settings(runs: list[Run]) -> list[str]:
+def varying_settings(*runs: Run) -> list[str]:
     keys = sorted({key for run in runs for key in run.settings})
     return [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
 
 
 def show_setting(run: Run, key: str) -> str:
     value = run.settings.get(key, "unset")
+    if isinstance(value, list) and len(value) > 3:
+        return f"{len(value)} values #{digest(repr(value).encode())[:6]}"
     return "+".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def part_further(alike: list[Run]) -> None:
-    """What parts runs only beside each other."""
+    """Add the settings that count only where runs with the same flags differ in them."""
     versions = Counter(task for task, _ in {item for run in alike for item in run.prints.items()})
     has_both = len({run.flags.get("precision") for run in alike} - {"auto", None}) > 1
     starts = {(x.seed, x.config["source"]["sha256"]) for x in alike if x.config.get("source")}
@@ -404,8 +354,8 @@ def part_further(alike: list[Run]) -> None:
             run.settings["task"] = digest("".join(contested).encode())[:8]
         if has_both:  # both precisions were asked for, so they are to be compared
             run.settings["precision"] = run.config["precision"]
-        if run.flags.get("shortcuts") is False:  # a flag of older runs
-            run.settings["shortcuts"] = False
+        if len({x.modules for x in alike if x.env_id == run.env_id}) > 1:
+            run.settings["files"] = run.modules
 
 
 def forget_chance(runs: list[Run]) -> None:
@@ -422,29 +372,19 @@ def forget_chance(runs: list[Run]) -> None:
 
 
 def changed_tasks(a: Run, b: Run) -> list[str]:
-    return sorted(x for x in a.prints.keys() & b.prints.keys() if a.prints[x] != b.prints[x])
-
-
-def join_environments(alike: list[Run]) -> None:
-    """One arm may train several environments, each with a module of its own."""
-    versions = {(run.env_id, run.settings.get("files", "")) for run in alike}
-    if len(dict(versions)) == len(versions) > 1 and any(files for _, files in versions):
-        for run in alike:
-            run.settings["files"] = digest(repr(sorted(versions)).encode())[:8]
+    ours, theirs = ({k: x for run in arm.peers for k, x in run.prints.items()} for arm in (a, b))
+    return sorted(task for task in ours.keys() & theirs.keys() if ours[task] != theirs[task])
 
 
 def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
     """An arm is named by its exp_name, and by the settings in which arms of that name differ."""
     forget_chance(runs)
-    for step, unseen in [(join_environments, {"files": None}), (part_further, {})]:
-        keys = {run: json.dumps(run.settings | unseen, sort_keys=True) for run in runs}
-        for alike in grouped(runs, keys.__getitem__).values():
-            step(alike)
+    for alike in grouped(runs, lambda run: json.dumps(run.settings, sort_keys=True)).values():
+        part_further(alike)
 
-    known = {key for run in runs for key in [*run.settings, *run.flags, "task"]}
-    known -= {"exp_name", "experiment"}
+    known = {x for run in runs for x in [*run.flags, *run.settings, "files", "task"]} - {"exp_name"}
     for key in [name.lstrip("-").replace("-", "_") for name in pool]:
-        if key not in known:
+        if key not in known - {"experiment"}:
             raise ValueError(f"--pool {key} is none of {', '.join(sorted(known))}")
         for run in runs:
             run.settings.pop(key, None)
@@ -453,23 +393,14 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
                 run.settings["tasks"] = "several" if run.is_sequence else "one"
 
     for exp_name, namesakes in grouped(runs, lambda run: run.settings["exp_name"]).items():
-        varying = varying_settings(namesakes)
+        varying = varying_settings(*namesakes)
         for run in namesakes:
             marks = ", ".join(f"{key}={show_setting(run, key)}" for key in varying)
             run.name = run.arm = f"{exp_name} ({marks})" if marks else exp_name
-
-    timetables: dict[str, set[Any]] = defaultdict(set)
-    prints: dict[str, dict[str, str]] = defaultdict(dict)
-    for run in runs:  # its steps, its tasks, and when it evaluates and switches, in any order
-        tasks = run.tasks if run.experiment == "task" else []
-        visits = frozenset((task, run.cycle.count(task)) for task in tasks)
-        prints[run.name] |= run.prints
-        run.prints = prints[run.name]
-        run.timetables = timetables[run.name]
-        run.timetables.add((run.total, frozenset(tasks), (run.steps[1], visits)))
+            run.peers = [other for other in namesakes if other.settings == run.settings]
 
 
-def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
+def without_repeats(runs: list[Run], left_out: LeftOut) -> list[Run]:
     """A run is a repeat if another of its arm and seed holds all its evaluations, and no less."""
     kept: list[Run] = []
     for twins in grouped(runs, lambda run: (run.name, run.env_id, run.seed)).values():
@@ -480,30 +411,22 @@ def without_repeats(runs: list[Run], left_out: list[LeftOut]) -> list[Run]:
             if first == i:
                 kept.append(run)
             else:
-                left_out.append(LeftOut(run.path, f"a repeat of {twins[first].path}"))
+                left_out[run.path] = f"a repeat of {twins[first].path}"
     return kept
 
 
-def can_be_reference(alone: Run, run: Run) -> bool:
-    """Whether the two have the same encoder and settings. A method may add flags of its own."""
-    free = "exp_name script files task env_ids tasks task_steps total_timesteps looks".split()
-    is_alike = all(run.settings.get(k) == x for k, x in alone.settings.items() if k not in free)
-    is_alike = is_alike and not changed_tasks(alone, run)
-    return is_alike and alone.config["encoder"] == run.config["encoder"] and "evals" in alone.logs
-
-
 def link_references(runs: list[Run]) -> None:
-    """For forward transfer: the one arm that trains a task alone, or the one of the same code."""
-    singles = grouped([run for run in runs if not run.is_sequence], lambda run: run.cycle[0])
+    """For forward transfer: the one arm that trains a task alone, with a sequence's settings."""
+    free = set("exp_name script files task env_ids tasks task_steps total_timesteps looks".split())
     for run in [run for run in runs if run.is_sequence]:
-        for task in dict.fromkeys(run.cycle):
-            original = re.sub(r"@look=\d+", "@look=0", task)  # alone, any look is learned alike
-            alike = [x for x in singles.get(original, []) if can_be_reference(x, run)]
-            own = [x for x in alike if x.config["script_sha256"] == run.config["script_sha256"]]
-            if len({x.name for x in own or alike}) == 1:
-                run.references[task] = own or alike
-                for reference in run.references[task]:
-                    reference.is_reference = True
+        alike = [x for x in runs if x.only_task and x.config["encoder"] == run.config["encoder"]]
+        alike = [x for x in alike if set(varying_settings(x, run)) & {*x.settings} <= free]
+        alike = [x for x in alike if "evals" in x.logs and not changed_tasks(x, run)]
+        for task in dict.fromkeys(run.cycle):  # alone, any look is learned alike
+            fit = [x for x in alike if x.only_task == re.sub(r"@look=\d+", "@look=0", task)]
+            own = [x for x in fit if x.config["script_sha256"] == run.config["script_sha256"]]
+            if len({x.name for x in own or fit}) == 1:
+                run.references[task] = own or fit
 
 
 def label_arms(runs: list[Run], labels: Sequence[str], chosen: Sequence[str] = ()) -> list[Run]:
@@ -520,7 +443,6 @@ def label_arms(runs: list[Run], labels: Sequence[str], chosen: Sequence[str] = (
             run.rank = max(i, 0)
     for run in runs:
         run.arm += " (training returns)" if run.is_imported else ""
-
     for (_, arm), members in grouped(runs, lambda run: (run.experiment, run.arm)).items():
         if len({run.name for run in members}) > 1:
             raise ValueError(f"two arms of one experiment get the name {arm}")
@@ -539,19 +461,11 @@ def gather(runs: list[Run], log: str, *columns: str) -> DataFrame:
         if log in run.logs:
             table = run.logs[log].assign(arm=run.arm, seed=run.seed, trained=run.env_id)
             tables.append(table.assign(env_id=table.get("env_id", run.env_id)))
-    if not tables:
-        return DataFrame(columns=["arm", "seed", "env_id", "step", *columns])
-    return pd.concat(tables, ignore_index=True)
+    empty = DataFrame(columns=["arm", "seed", "env_id", "step", *columns])
+    return pd.concat(tables or [empty], ignore_index=True)
 
 
 # ==== Pack ========================================================================================
-def write_to_disk(path: Path, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file)
-
-
 def pack(runs: list[Run], path: Path, add: bool = False) -> None:
     """Write slim folders, or `add` them. The same runs give the same bytes, and nothing is lost."""
     earlier = {}
@@ -572,16 +486,15 @@ def pack(runs: list[Run], path: Path, add: bool = False) -> None:
         if (name.rpartition("/")[2], content) not in kept:
             raise ValueError(f"--pack would lose {name}: give {path} as a PATH, or another")
 
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as archive:
-        for name, content in sorted(members.items()):
-            member = zipfile.ZipInfo(name)  # dated 1980
-            member.external_attr = 0o644 << 16
-            archive.writestr(member, content, zipfile.ZIP_DEFLATED)
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.resolve().parent) as scratch:
-        write_to_disk(Path(scratch, "draft"), data.getvalue())
-        Path(scratch, "draft").replace(path.resolve())
+    with open(f"{path.resolve()}.partial", "wb") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, content in sorted(members.items()):
+                member = zipfile.ZipInfo(name)  # dated 1980
+                member.external_attr = 0o644 << 16
+                archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+        os.fsync(file)
+    os.replace(file.name, path.resolve())
 
 
 # ==== Measure =====================================================================================
@@ -611,22 +524,13 @@ HELDOUT = {"original": "heldout_return", "switched": "heldout_switched", "unseen
 LOWER_IS_BETTER = ("late_sd", "switch_gap", "unseen_gap", "forgetting")
 HEADLINES = ("late_return", "average_performance")
 PRIMARY = (*HEADLINES, "lifetime_return", "switch_gap", "forgetting")
-
-
-class Visit(NamedTuple):
-    """A stretch of consecutive phases on one task. Evaluation k is taken as phase k starts."""
-
-    task: str
-    start: int
-    end: int
+Visit = namedtuple("Visit", "task start end")  # phases in a row on one task, counted from 0
 
 
 def visits_of(run: Run) -> list[Visit]:
-    visits: list[Visit] = []
-    for task, phases in groupby(np.resize(run.cycle, len(run.steps) - 1).tolist()):
-        start = visits[-1].end if visits else 0
-        visits.append(Visit(task, start, start + len(list(phases))))
-    return visits
+    tasks = np.resize(run.cycle, len(run.steps) - 1).tolist()
+    starts = [i for i, task in enumerate(tasks) if i == 0 or task != tasks[i - 1]]
+    return [Visit(tasks[start], start, end) for start, end in pairwise([*starts, len(tasks)])]
 
 
 def by_step(run: Run, log: str, columns: Any, values: Any) -> DataFrame:
@@ -661,20 +565,19 @@ def domain_scores(run: Run, values: str) -> list[Score]:
 def forward_transfer(run: Run, visits: list[Visit], values: str) -> float:
     """The share of what runs on their tasks alone leave to gain that these visits gain."""
     areas = []
-    references = []
     for visit in visits:
         steps = np.array(run.steps[visit.start + 1 : visit.end + 1])
-        areas.append(whole_mean(run.by_task[values, visit.task][steps]))
-        curves = [x.by_task[values, x.cycle[0]] for x in run.references.get(visit.task, [])]
-        into_visit = steps - run.steps[visit.start]
-        references.append(whole_mean([x for curve in curves for x in curve.reindex(into_visit)]))
-    reference = whole_mean(references)
-    return (whole_mean(areas) - reference) / (1 - reference) if reference < 1 else np.nan
+        curves = [x.by_task[values, x.only_task] for x in run.references.get(visit.task, [])]
+        alone = [x for curve in curves for x in curve.reindex(steps - run.steps[visit.start])]
+        areas.append((whole_mean(run.by_task[values, visit.task][steps]), whole_mean(alone)))
+    area, reference = np.mean(areas, axis=0)
+    return (area - reference) / (1 - reference) if reference < 1 else nan
 
 
-def surveyed(run: Run, values: str) -> dict[int, float]:
-    """At each survey of a stream, the mean over all the tasks that it has met."""
-    return {step: whole_mean(run.by_task[values].loc[step, x]) for step, x in run.surveys().items()}
+def overall(run: Run, values: str = "return") -> Series:
+    """The mean over the tasks at each evaluation. A stream has those that it has met so far."""
+    met = run.surveys() if run.is_stream else dict.fromkeys(run.steps, sorted(set(run.cycle)))
+    return Series({step: whole_mean(run.by_task[values].loc[step, x]) for step, x in met.items()})
 
 
 def task_scores(run: Run, values: str) -> list[Score]:
@@ -706,59 +609,39 @@ def task_scores(run: Run, values: str) -> list[Score]:
         if parts := [value for _, name, value in found if name == metric]:
             found.append(("all", metric, whole_mean(parts)))
     if run.is_stream:
-        found.append(("all", "lifetime_return", whole_mean(surveyed(run, values).values())))
+        found.append(("all", "lifetime_return", whole_mean(overall(run, values))))
     if run.is_stream and run.references and not run.config.get("joint"):
         firsts = visits_of(run)[: len(run.tasks)]  # pooled: an easy task leaves nothing to gain
         found.append(("all", "forward_transfer", forward_transfer(run, firsts, values)))
     return found
 
 
-def evaluation_scores(run: Run, values: str) -> list[Score]:
-    found = []
-    if "evals" in run.logs:
-        found += (domain_scores if run.experiment == "domain" else task_scores)(run, values)
-    if "heldout" in run.logs:
-        heldout = by_step(run, "heldout", ["env_id", "domain"], values)
-        for (env_id, domain), score in late(heldout).items():
-            # One seed of a domain arm has a run for each trained environment, so that is named too.
-            where = env_id if run.experiment == "task" else f"{env_id} after {run.env_id}"
-            due = score.dropna() if run.is_stream else score
-            found.append((where, HELDOUT[domain], whole_mean(due)))
-    return found
-
-
+@lru_cache(maxsize=4096)
 def scores_of(run: Run) -> list[Score]:
     """NaN stands for a score whose evaluations are missing."""
-    found = evaluation_scores(run, "return")
-    for env_id, metric, value in evaluation_scores(run, "success"):
-        found.append((env_id, f"success_{metric}", value))
+    found = []
+    for values, prefix in {"return": "", "success": "success_"}.items():
+        measure = domain_scores if run.experiment == "domain" else task_scores
+        own = measure(run, values) if "evals" in run.logs else []
+        if "heldout" in run.logs:
+            heldout = by_step(run, "heldout", ["env_id", "domain"], values)
+            for (task, look), x in late(heldout).items():
+                where = task if run.experiment == "task" else f"{task} after {run.env_id}"
+                own.append((where, HELDOUT[look], whole_mean(x.dropna() if run.is_stream else x)))
+        found += [(env_id, prefix + metric, value) for env_id, metric, value in own]
     if "metrics" in run.logs:
-        for name, values in late(by_step(run, "metrics", "name", "value")).items():
+        for name, logged in late(by_step(run, "metrics", "name", "value")).items():
             metric = f"own_{name}" if name in METRICS else name
-            found.append((run.env_id, metric, whole_mean(values)))
+            found.append((run.env_id, metric, whole_mean(logged)))
     return [score for score in found if pd.notna(score[2]) or not run.is_imported]
 
 
 def score_runs(runs: list[Run]) -> DataFrame:
     """scores.csv. The seed is the unit, so one that has several runs gets their mean."""
     keys = ["arm", "seed", "env_id", "metric"]
-    rows = [(run.arm, run.seed, *score) for run in runs for score in run.scores]
+    rows = [(run.arm, run.seed, *score) for run in runs for score in scores_of(run)]
     table = DataFrame(rows, columns=[*keys, "value"]).astype({"value": float}).dropna()
     return table.groupby(keys, sort=False, as_index=False)["value"].mean()
-
-
-def task_effects(runs: list[Run]) -> DataFrame:
-    """effects.csv: the mean change in each task's score over a visit to each task."""
-    rows = []
-    for run in runs:
-        if run.is_sequence and "evals" in run.logs and not (run.is_stream or "joint" in run.config):
-            for env_id, column in run.by_task["return"].items():
-                score = column.to_numpy()
-                for task, start, end in visits_of(run):
-                    rows.append((run.arm, run.seed, task, env_id, score[end] - score[start]))
-    keys = ["arm", "seed", "trained", "env_id"]
-    table = DataFrame(rows, columns=[*keys, "change"])
-    return table.groupby(keys, as_index=False)["change"].agg(whole_mean).dropna()
 
 
 # ==== Compare =====================================================================================
@@ -782,31 +665,31 @@ def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
             raise ValueError(f"--baseline {name} must name one of the arms {known}")
         chosen |= {run.name for run in named}
 
-    def kind(run: Run) -> tuple[str, str]:
-        is_alone = run.experiment == "task" and not run.is_sequence
-        return run.experiment, run.cycle[0] if is_alone else ""
-
     pairs = []
-    for own in grouped(arms, kind).values():
-        default = min(own, key=lambda x: (x.settings["exp_name"] != "fine-tuning", x.is_imported))
-        for b in [run for run in own if run.name in chosen] or [default]:
-            pairs += [(a, b) for a in own if a is not b and not a.is_beside]
+    for own in grouped(arms, lambda run: (run.experiment, run.only_task)).values():
+        judged = [run for run in own if not all(x.is_beside for x in run.peers)]
+        own.sort(key=lambda x: (x.name != "fine-tuning", x.is_imported, x in judged))
+        for b in [run for run in own if run.name in chosen] or own[:1]:
+            pairs += [(a, b) for a in judged if a is not b]
     return pairs
 
 
 def why_unlike(a: Run, b: Run, metric: str = "") -> str:
     """Two scores of one name measure different things if they cover other steps or tasks."""
+
+    def differ(key: Callable[[Run], Any]) -> bool:
+        return set(map(key, a.peers)) != set(map(key, b.peers))
+
     if a.is_imported != b.is_imported:
         return "one has training returns, and the other evaluations"
     if changed := changed_tasks(a, b):
-        return f"the task differs ({', '.join(changed)}). If that is no matter, give --pool task"
-    totals, tasks, windows = zip(*(zip(*x.timetables, strict=True) for x in (a, b)), strict=True)
-    if set(totals[0]) != set(totals[1]):
-        steps = " and ".join(str(max(own)) for own in totals)
-        return f"they ran for {steps} steps. --until scores both at one step"
-    if set(tasks[0]) != set(tasks[1]):
+        return f"the task differs ({changed[0]}). If that does not matter, give --pool task"
+    if differ(lambda run: run.total):
+        return f"they ran for {a.total} and {b.total} steps. --until scores both at one step"
+    if a.experiment == "task" and differ(lambda run: frozenset(run.tasks)):
         return "they trained on different tasks"
-    if set(windows[0]) != set(windows[1]) and "final_" not in metric:
+    visits = a.experiment == "task" and differ(lambda run: tuple(sorted(run.cycle)))
+    if (visits or differ(lambda run: run.steps[1])) and "final_" not in metric:
         return "their phases or visits differ in length, so only final scores cover the same steps"
     return ""
 
@@ -820,7 +703,7 @@ def levene(a: np.ndarray, b: np.ndarray, center: str) -> tuple[float, float]:
     """F and p. Two values are always equally far from their centre, so it takes three."""
     distances = [abs(sample - getattr(np, center)(sample)) for sample in (a, b)]
     if min(len(a), len(b)) < 3 or not varies(*distances):
-        return np.nan, np.nan
+        return nan, nan
     return tuple(stats.levene(a, b, center=center))
 
 
@@ -838,8 +721,8 @@ def welch(a: np.ndarray, b: np.ndarray, alpha: float) -> tuple[float, float, flo
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             test = stats.ttest_ind(a, b, equal_var=False)  # it warns if one side is constant
         return *test.confidence_interval(1 - alpha), test.pvalue
-    difference = round(a.mean() - b.mean(), 9) if seeds > 2 else np.nan
-    return difference, difference, np.nan
+    difference = round(a.mean() - b.mean(), 9) if seeds > 2 else nan
+    return difference, difference, nan
 
 
 def verdict(low: float, high: float, seeds: int, margin: float) -> str:
@@ -852,36 +735,34 @@ def verdict(low: float, high: float, seeds: int, margin: float) -> str:
 
 
 def compare_seeds(a: np.ndarray, b: np.ndarray, metric: str) -> Row:
-    """Welch's test, P(a > b) and the two spreads, from one value for each seed."""
+    """Welch's test, the chance that a run of a is the better, and the two spreads."""
+    sign = -1 if metric.endswith(LOWER_IS_BETTER) else 1
     row: Row = dict(zip(["ci_low", "ci_high", "p"], welch(a, b, ALPHA), strict=True))
     row["difference"] = a.mean() - b.mean()
-    row["prob_improvement"] = (np.sign((a[:, None] - b).round(12)).mean() + 1) / 2
+    row["prob_improvement"] = (sign * np.sign((a[:, None] - b).round(12)).mean() + 1) / 2
     row["spread_p"] = levene(a, b, "median")[1]
     for side, values in {"a": Series(a), "b": Series(b)}.items():
         row |= {f"n_{side}": len(values), f"mean_{side}": values.mean(), f"sd_{side}": values.std()}
-        if metric in METRICS:
-            is_loss = metric.endswith(LOWER_IS_BETTER)
-            row[f"worst_{side}"] = values.max() if is_loss else values.min()
+        row[f"worst_{side}"] = sign * (sign * values).min() if metric in METRICS else nan
     return row
 
 
 def compare_arms(a: DataFrame, b: DataFrame, primary: Sequence[str], margin: float) -> list[Row]:
     """Two arms' scores. A primary metric counts over all tasks where it can, else in each place."""
-    ours = dict(list(a.groupby(["env_id", "metric"], sort=False)["value"]))
-    theirs = dict(list(b.groupby(["env_id", "metric"], sort=False)["value"]))
+    ours = {key: x["value"].to_numpy() for key, x in a.groupby(["env_id", "metric"], sort=False)}
+    theirs = {key: x["value"].to_numpy() for key, x in b.groupby(["env_id", "metric"])}
     shared = [key for key in ours if key in theirs]
     judged = [x for x in shared if x[1] in primary and (x[0] == "all" or ("all", x[1]) not in ours)]
     rows = []
     for env_id, metric in shared:
-        first = ours[env_id, metric].to_numpy()
-        second = theirs[env_id, metric].to_numpy()
+        samples = (ours[env_id, metric], theirs[env_id, metric])
         row = {"env_id": env_id, "metric": metric, "primary": (env_id, metric) in judged}
         if row["primary"]:
-            low, high, _ = welch(first, second, ALPHA / len(judged))
-            seeds = min(len(first), len(second))
+            low, high, _ = welch(*samples, ALPHA / len(judged))
+            seeds = min(map(len, samples))
             row["verdict"] = verdict(low, high, seeds, margin if metric in HAS_MARGIN else 0)
             row |= {"verdict_low": low, "verdict_high": high}
-        rows.append(row | compare_seeds(first, second, metric))
+        rows.append(row | compare_seeds(*samples, metric))
 
     adjusted = holm(Series([row["p"] for row in rows], dtype=float))
     return [row | {"p_holm": p} for row, p in zip(rows, adjusted, strict=True)]
@@ -889,7 +770,7 @@ def compare_arms(a: DataFrame, b: DataFrame, primary: Sequence[str], margin: flo
 
 def compare(runs: list[Run], pairs: list[Pair], primary: Sequence[str], margin: float) -> DataFrame:
     """comparisons.csv, with the `experiment` of each row."""
-    if not 1e-6 <= margin < math.inf:
+    if not 1e-6 <= margin < inf:
         raise ValueError(f"--margin must be a finite number from 1e-6 up, not {margin}")
     arms = {name: score_runs(own) for name, own in grouped(runs, lambda run: run.name).items()}
     metrics = sorted({*PRIMARY, *(metric for own in arms.values() for metric in own["metric"])})
@@ -904,58 +785,27 @@ def compare(runs: list[Run], pairs: list[Pair], primary: Sequence[str], margin: 
     return DataFrame(rows, columns=[*COMPARISON_COLUMNS, "experiment"]).astype({"primary": bool})
 
 
-def normalised(table: DataFrame, column: str, headline: DataFrame) -> DataFrame:
-    """In each environment, 1 is the best headline score of any run, and 0 is 0 or the worst."""
-    ends = headline.groupby("env_id")["value"].agg(["min", "max"])
-    floor = table["env_id"].map(ends["min"].clip(upper=0))
-    span = table["env_id"].map(ends["max"]) - floor
-    return table.assign(value=(table[column] - floor) / span.clip(lower=1e-9))
+def iqm(samples: list[np.ndarray], together: bool) -> tuple[float, float, float]:
+    """The interquartile mean and its 95% interval. One run's scores may be redrawn `together`."""
 
+    def statistic(*samples: np.ndarray, axis: int = -1) -> Any:
+        return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
 
-def bootstrap(table: DataFrame, whole_runs: bool, trim: float, draws: int) -> DataFrame:
-    """For each `x`, one arm's trimmed mean over environments and seeds, in its 95% interval.
-
-    A task run gives a score for every task, and those are redrawn together. In a domain switch
-    each environment has runs of its own.
-    """
-
-    def statistic(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
-        ranked = np.sort(np.concatenate(samples, axis))  # stats.trim_mean takes five times as long
-        cut = int(trim * ranked.shape[-1])
-        return ranked[..., cut : ranked.shape[-1] - cut].mean(axis)
-
-    wide = table.pivot_table("value", "x", ["env_id", "seed"]).dropna()
-    samples = [wide[env_id].to_numpy() for env_id in wide.columns.unique("env_id")]
-    result = DataFrame({"low": np.nan, "mean": statistic(*samples), "high": np.nan}, wide.index)
-    sizes = {sample.shape[1] for sample in samples}
-    if len(wide) and min(sizes) > 1 and not (whole_runs and len(sizes) > 1):
-        options = {"paired": whole_runs, "method": "percentile", "random_state": 0, "batch": 50}
-        found = stats.bootstrap(samples, statistic, n_resamples=draws, axis=-1, **options)
-        result["low"], result["high"] = found.confidence_interval
-    return result
-
-
-def headline_scores(runs: list[Run]) -> DataFrame:
-    """Each run's return in each trained environment, if there are several arms and environments."""
-    table = score_runs([run for run in runs if not run.is_imported])
-    table = table[table["metric"].isin(HEADLINES) & (table["env_id"] != "all")]
-    return table if min(table["arm"].nunique(), table["env_id"].nunique()) > 1 else table[:0]
+    sizes = set(map(len, samples))
+    if min(sizes) == 1 or together and len(sizes) > 1:
+        return statistic(*samples), nan, nan
+    options = {"paired": together, "method": "percentile", "random_state": 0, "n_resamples": 20_000}
+    return statistic(*samples), *stats.bootstrap(samples, statistic, **options).confidence_interval
 
 
 # ==== The paper's tests ===========================================================================
-Recoveries = dict[tuple[str, str], DataFrame]  # by arm and measure
 PAPER_TASKS = {f"MiniGrid-{x}-v0" for x in ("Empty-8x8", "GoToDoor-8x8", "GoToObject-8x8-N2")}
-SUMMARY_COLUMNS = {
-    "curve": ["step", "return", "episodes", "length"],
-    "stages": ["phase", "stage", "return", "episodes", "length"],
-    "deltas": ["pairs", "stage", "n", "mean", "variance"],
-}
 
 
-def is_the_papers(run: Run) -> bool:
-    tasks = set(run.cycle)
-    is_ours = tasks == PAPER_TASKS if run.experiment == "task" else tasks <= PAPER_TASKS
-    return is_ours and not run.is_imported
+def papers_of(runs: list[Run], args: Args) -> list[Run]:
+    """The runs on the paper's own tasks, or all with --paper. They must be whole."""
+    chosen = [x for x in runs if x.env_id in PAPER_TASKS or set(x.cycle) == PAPER_TASKS]
+    return [run for run in (runs if args.paper else chosen) if not (run.is_imported or args.until)]
 
 
 def summarise_episodes(run: Run, episodes: DataFrame) -> dict[str, DataFrame]:
@@ -983,9 +833,8 @@ def return_deltas(episodes: DataFrame) -> DataFrame:
     rows = []
     for pairs, values in {"switch": delta[changed], "same": delta[~changed]}.items():
         thirds = np.split(values, [len(values) // 3, 2 * len(values) // 3])
-        for stage, third in zip(STAGES, thirds, strict=True):
-            if len(third):
-                rows.append((pairs, stage, len(third), third.mean(), third.var()))
+        filled = [(stage, x) for stage, x in zip(STAGES, thirds, strict=True) if len(x)]
+        rows += [(pairs, stage, len(x), x.mean(), x.var()) for stage, x in filled]
     return DataFrame(rows, columns=["pairs", "stage", "n", "mean", "variance"])
 
 
@@ -997,28 +846,27 @@ def pool_deltas(runs: list[Run]) -> DataFrame:
         n = seeds["n"].sum()
         mean = np.average(seeds["mean"], weights=seeds["n"])
         squares = seeds["n"] * (seeds["variance"] + (seeds["mean"] - mean) ** 2)
-        rows.append((*key, mean, math.sqrt(squares.sum() / (n - 1)) if n > 1 else np.nan, n))
+        rows.append((*key, mean, np.sqrt(squares.sum() / (n - 1)) if n > 1 else nan, n))
     return DataFrame(rows, columns=[*keys, "mean", "sd", "n"])
 
 
 def visit_stages(run: Run) -> DataFrame:
     """The thirds of each visit, on a clock that runs only while that visit's task is trained."""
     thirds = run.logs["stages"].fillna(0)
-    sums = np.c_[thirds["return"] * thirds["episodes"], thirds["episodes"], thirds["length"]]
+    sums = np.c_[thirds["return"] * thirds["episodes"], thirds["episodes"]]
     clocks: dict[str, float] = defaultdict(float)
     rows = []
     for visit, (task, first, end) in enumerate(visits_of(run)):
         start = clocks[task]
         length = run.steps[end] - run.steps[first]
         clocks[task] += length
-        for stage, part in enumerate(sums[3 * first : 3 * end].reshape(3, -1, 3).sum(1), start=1):
-            rows.append((task, visit, stage, start, start + length * stage / 3, *part.tolist()))
-    columns = ["env_id", "visit", "stage", "start", "step", "total", "episodes", "length"]
-    table = DataFrame(rows, columns=columns).assign(arm=run.arm, seed=run.seed)
-    return table.assign(**{"return": table["total"] / table["episodes"]})
+        for stage, (total, n) in enumerate(sums[3 * first : 3 * end].reshape(3, -1, 2).sum(1), 1):
+            rows.append((task, visit, stage, start, start + length * stage / 3, total / (n or nan)))
+    columns = ["env_id", "visit", "stage", "start", "step", "return"]
+    return DataFrame(rows, columns=columns).assign(arm=run.arm, seed=run.seed)
 
 
-def recoveries(runs: list[Run]) -> Recoveries:
+def recoveries(runs: list[Run]) -> dict[tuple[str, str], DataFrame]:
     """Figures 4B and 4C: a row for each switch, a column for each stage, NaN if one is empty."""
     tables = {}
     for arm, own in grouped([x for x in runs if "stages" in x.logs], lambda run: run.arm).items():
@@ -1027,6 +875,10 @@ def recoveries(runs: list[Run]) -> Recoveries:
             level = returns.agg(over_seeds).unstack().set_axis(STAGES, axis=1)
             tables[arm, f"recovery_{over_seeds}"] = level.sub(level["late"].shift(), axis=0)[1:]
     return tables
+
+
+def moments(table: DataFrame) -> DataFrame:
+    return DataFrame({"mean": table.mean(), "sd": table.std(), "n": len(table)})
 
 
 def student(a: Series, b: Series) -> Row:
@@ -1038,15 +890,11 @@ def student(a: Series, b: Series) -> Row:
     return row
 
 
-def moments(table: DataFrame) -> DataFrame:
-    return DataFrame({"mean": table.mean(), "sd": table.std(), "n": len(table)})
-
-
 def stage_tests(recovery: DataFrame, measure: str) -> Iterator[Row]:
     """Figures 4B and 4C within one arm: each stage against the next, paired by switch."""
     for first, second in pairwise(STAGES):
         row = student(moments(recovery).loc[first], moments(recovery).loc[second])
-        row |= {"statistic": np.nan, "df": np.nan, "p": np.nan}
+        row |= {"statistic": nan, "df": nan, "p": nan}
         if varies(recovery[first] - recovery[second]):
             test = stats.ttest_rel(recovery[first], recovery[second])
             row |= {"statistic": test.statistic, "df": test.df, "p": test.pvalue}
@@ -1088,303 +936,169 @@ def paper_tests(runs: list[Run], pairs: list[Pair]) -> DataFrame:
     return DataFrame(rows, columns=columns.split())
 
 
-def fair_returns(bins: DataFrame) -> DataFrame:
-    """One arm's training returns in one environment, in windows that are fair to all its seeds.
-
-    Wins end early and failures late, so the few episodes that end in one bin can flatter an
-    agent. A window takes in further bins of its phase until, in every seed, the episodes that
-    ended in it account for half of its steps. `bins` has a bin's end as `step`, and its phase's
-    beginning as `start`.
-    """
-    bins = bins.assign(total=bins["return"] * bins["episodes"])
-    sums = bins.groupby(["start", "step", "seed"])[["total", "episodes", "length"]].sum()
-    seeds = bins["seed"].unique()
-    columns = pd.MultiIndex.from_product([sums.columns, seeds])
-    sums = sums.unstack("seed").reindex(columns=columns).fillna(0)
-
-    rows = []
-    for start, phase in sums.groupby("start"):
-        opened = start
-        window = np.zeros((3, len(seeds)))
-        for (_, step), values in zip(phase.index, phase.to_numpy(float), strict=True):
-            window += values.reshape(window.shape)
-            total, episodes, length = window
-            if length.min() >= (step - opened) / 2:
-                rows += [(start, step, *x) for x in zip(seeds, total / episodes, strict=True)]
-                opened = step
-                window = np.zeros_like(window)
-    return DataFrame(rows, columns=["start", "step", "seed", "return"])
-
-
 def training_curves(runs: list[Run]) -> DataFrame:
-    """Each seed's training return: in 1,000-step bins, or in the thirds of each visit."""
-    bins = []
-    for run in runs:
-        if "stages" in run.logs:
-            bins.append(visit_stages(run))
-        elif "summaries.json" in run.slim:
-            table = gather([run], "curve", "return", "episodes", "length")
-            if table.empty:  # a seed that ends no episode must still hold the others back
-                table.loc[0] = [run.arm, run.seed, run.env_id, 1000, 0, 0, 0]
-            step = np.minimum(table["step"], run.total)
-            bins.append(table.assign(step=step, start=step - 1 - (step - 1) % run.steps[1]))
-    groups = pd.concat(bins).groupby(["arm", "env_id"])
-    return pd.concat(fair_returns(x).assign(arm=arm, env_id=env_id) for (arm, env_id), x in groups)
+    """Each seed's training return: in bins of 1,000 steps, or in the thirds of each visit.
+
+    Wins end early and failures late, so the few episodes that end in a bin can flatter an agent.
+    A bin is left out unless, in every seed, its episodes account for half of its steps.
+    """
+    runs = [run for run in runs if "summaries.json" in run.slim]
+    if runs[0].experiment == "task":
+        return pd.concat(map(visit_stages, runs)).dropna()
+    bins = gather(runs, "curve", "return", "length").query("length >= 500")
+    seeds = Counter((run.arm, run.env_id) for run in runs)
+    due = [seeds[key] for key in zip(bins["arm"], bins["env_id"], strict=True)]
+    return bins[bins.groupby(["arm", "env_id", "step"])["seed"].transform("size") == due]
 
 
 # ==== Draw ========================================================================================
-# Okabe and Ito's colours, which survive colour blindness.
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
-MARKERS = "os^D"  # a new one after each eight arms
-COLUMN = 3.25  # the widths of a two-column paper, in inches
-PAGE = 6.75
-PRINT_STYLE: dict[Any, Any] = {
-    "font.size": 8,
-    "axes.titlesize": 8,
-    "xtick.labelsize": 7,
-    "ytick.labelsize": 7,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "pdf.fonttype": 42,  # TrueType: conferences refuse Type 3
-    "text.parse_math": False,  # a $ in a name is a dollar sign
-}
-INTERVALS = "Mean and 95% interval over seeds"
+# The colours of Okabe and Ito, then some of Tol's. They survive colour blindness.
+COLOURS = """#0072B2 #D55E00 #009E73 #CC79A7 #E69F00 #56B4E9 #000000 #999999
+    #882255 #332288 #999933 #661100""".split()
+MOST_TASKS = 6  # a longer schedule gets no panel, and no row in a table, for each task
+MOST_BANDS = 5  # with more arms, they would hide each other
+WIDTHS = {"column": 3.25, "page": 6.75}  # of a two-column paper, in inches
+PRINT_STYLE: Any = {"font.size": 8, "axes.titlesize": 8, "xtick.labelsize": 7, "ytick.labelsize": 7}
+PRINT_STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
+PRINT_STYLE |= {"pdf.fonttype": 42}  # TrueType: conferences refuse Type 3
+PRINT_STYLE |= {"text.parse_math": False}  # a $ in a name is a dollar sign
 CAPTIONS = {
-    "domains": "Return in the original look, the switched one, and looks that were never trained.",
-    "sequence": "The mean return over all tasks. The grey lines are the switches.",
-    "tasks": "The return on each task. A fall outside its grey visits is forgetting.",
-    "effects": "What a visit to one task (a row) does to the return on each task (a column).",
-    "sweep": "The score against each flag that varies. Grey joins arms that differ in it alone.",
-    "heldout": "Return in environments that were never trained: higher generalises better.",
-    "iqm": "All environments, scaled. Left: the mean of the middle half. Right: higher is better.",
-    "metrics": "metrics.csv. Dormant or saturated units can mean a loss of the ability to learn.",
+    "domains": "The return in the original look, the switched one, and looks never trained on.",
+    "sequence": "The mean return over the tasks. The grey lines are the switches.",
+    "heatmap": "The return on each task over time. A row that darkens is a task being forgotten.",
+    "tasks": "The return on each task. It is trained in the grey stretches.",
+    "heldout": "The return in environments that were never trained on.",
+    "metrics": "The logged metrics. Dormant or saturated units can mean that learning has stalled.",
     "figure3": "The paper's Figure 3. Only a filled point above its open one is due to the switch.",
     "figure4": "The paper's Figure 4. Recovery is the return after a switch minus that before it. "
     "It subtracts one task's score from another's, so an agent that learns less varies less in it.",
 }
-METHODS = {"ewc": "EWC", "l2": "L2", "shrink_perturb": "shrink and perturb"}
 
 
-def short(name: str) -> str:
-    """An environment or an arm, as a figure or a table shows it."""
-    name = {"all": "all tasks", **METHODS}.get(name, name)
-    return re.sub(r"(?<!\S)MiniGrid-|-v0(?![^\s@])", "", name)
+def short(env_id: str) -> str:
+    return "all tasks" if env_id == "all" else re.sub(r"\bMiniGrid-(\S+?)-v0\b", r"\1", env_id)
 
 
-def styles_of(runs: list[Run]) -> dict[str, Row]:
-    """An arm has one colour and one marker in all the figures of its experiment."""
+def colours_of(runs: list[Run]) -> dict[str, Any]:
+    """Each arm has a colour of its own, in all the figures of its experiment."""
     arms = [own[0].arm for own in arms_of(runs)]
-    return {x: {"color": COLOURS[i % 8], "marker": MARKERS[i // 8 % 4]} for i, x in enumerate(arms)}
+    palette = COLOURS if len(arms) <= len(COLOURS) else sns.color_palette("husl", len(arms))
+    return dict(zip(arms, palette, strict=False))
 
 
 def student_interval(values: Series) -> tuple[float, float]:
-    mean = values.mean()
     reach = values.std() / len(values) ** 0.5 * special.stdtrit(len(values) - 1, 0.975)
-    return mean - reach, mean + reach
+    return values.mean() - reach, values.mean() + reach
 
 
 def facets(titles: Sequence[str], columns: int, height: float) -> tuple[Figure, list[Axes]]:
     """Lettered panels: a column wide if there is one, and else a page."""
     columns = min(columns, len(titles))
-    panels = DataFrame({"panel": range(len(titles))})
-    grid = sns.FacetGrid(panels, col="panel", col_wrap=columns, sharex=False, sharey=False)
-    rows = math.ceil(len(titles) / columns)
-    grid.figure.set_size_inches(PAGE if len(titles) > 1 else COLUMN, rows * height)
-    grid.figure.set_layout_engine("constrained")
-    for i, (ax, title) in enumerate(zip(grid.axes, titles, strict=True)):
-        ax.set_title(textwrap.fill(title, 90 // max(columns, 2)))
-        if len(titles) > 1:
-            letter = chr(ord("A") + i % 26) * (i // 26 + 1)
-            ax.annotate(letter, (0, 1), (-20, 6), "axes fraction", "offset points", weight="bold")
-    return grid.figure, list(grid.axes)
+    rows = ceil(len(titles) / columns)
+    size = (WIDTHS["page" if len(titles) > 1 else "column"], rows * height)
+    figure = plt.figure(figsize=size, layout="constrained")
+    for i, title in enumerate(titles):
+        letter = f"({chr(ord('A') + i % 26) * (i // 26 + 1)}) " if len(titles) > 1 else ""
+        ax = figure.add_subplot(rows, columns, i + 1)
+        ax.set_title(textwrap.fill(letter + title, 90 // max(columns, 2)))
+    return figure, figure.axes
 
 
 def bands(ax: Axes, runs: list[Run], rows: DataFrame, y: str, label: str, **options: Any) -> None:
     """Each arm's mean over seeds against steps. The wide band of a few seeds may run off."""
     keys = [key for key in ("arm", "seed", "start", "step") if key in rows]
     rows = rows.groupby(keys, as_index=False)[y].mean().dropna()
-    options = {"errorbar": student_interval, "err_kws": {"linewidth": 0}} | options
+    colours = colours_of(runs)
+    options.setdefault("errorbar", student_interval if len(colours) <= MOST_BANDS else None)
+    options |= {"legend": False, "linewidth": 1, "markersize": 3, "err_kws": {"linewidth": 0}}
     for arm, own in rows.groupby("arm"):
-        style = styles_of(runs)[arm] | {"markeredgewidth": 0, "linewidth": 1}
-        size = 3 if own["step"].nunique() < 3 or style["marker"] != "o" else 0
-        sns.lineplot(own, x="step", y=y, ax=ax, legend=False, markersize=size, **style, **options)
+        marker = "o" if own["step"].nunique() < 3 else ""
+        sns.lineplot(own, x="step", y=y, ax=ax, color=colours[arm], marker=marker, **options)
     ax.set(xlabel="environment steps", ylabel=label)
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     if y == "return":
-        return_axis(ax, rows[y])
+        low, high = min([0, *rows[y]]), max([0.1, *rows[y]])
+        ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
 
 
-def return_axis(ax: Axes, returns: Series) -> None:
-    low = min([0, *returns])
-    high = max([0.1, *returns])
-    ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
-
-
-def with_legend(figure: Figure, runs: list[Run], rows: DataFrame, title: str) -> Figure:
+def with_legend(figure: Figure, runs: list[Run], rows: DataFrame, title: str = "") -> Figure:
     """Below the panels: what the bands are, and how many seeds each arm has in `rows`."""
-    width, height = figure.get_size_inches()
-    characters = int(14 * width)
-    lines = []
-    labels = []
-    for arm in [arm for arm in styles_of(runs) if arm in set(rows["arm"])]:
-        seeds = rows[rows["arm"] == arm].groupby("env_id")["seed"].nunique()
-        number = "-".join(map(str, sorted({seeds.min(), seeds.max()})))
-        lines.append(Line2D([], [], markersize=3, **styles_of(runs)[arm]))
-        label = f" {short(arm)} ({number} seed{'' if number == '1' else 's'})"  # a first _ hides
-        labels.append(textwrap.fill(label, characters - 7))
-    if labels:
-        columns = max(1, characters // (max(map(len, labels)) + 6))
-        options = {"ncols": columns, "title": textwrap.fill(title, characters), "frameon": False}
-        legend = figure.legend(lines, labels, loc="outside lower center", borderpad=0, **options)
-        figure.set_figheight(height + legend.get_window_extent().height / figure.dpi)
+    characters = int(14 * figure.get_figwidth())
+    colours = colours_of(runs)
+    usual = "Mean and 95% interval over seeds" if len(colours) <= MOST_BANDS else "Mean over seeds"
+    seeds = rows.groupby(["arm", "env_id"])["seed"].nunique().groupby("arm").min()
+    arms = [arm for arm in colours if arm in seeds]
+    lines = [Line2D([], [], color=colours[arm]) for arm in arms]
+    labels = [textwrap.fill(f" {arm} (n={seeds[arm]})", characters - 7) for arm in arms]
+    columns = max(1, characters // (max(map(len, labels), default=0) + 6))
+    options = {"ncols": columns, "title": textwrap.fill(title or usual, characters), "borderpad": 0}
+    legend = figure.legend(lines, labels, loc="outside lower center", frameon=False, **options)
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
     return figure
 
 
 def by_stage(ax: Axes, runs: list[Run], arm: str, table: DataFrame, is_open: bool = False) -> None:
     """One arm's `mean` and `sd` in the three stages."""
-    styles = styles_of(runs)
-    rank = list(styles).index(arm) - (len(styles) - 1) / 2
-    places = np.arange(3) + (rank + 0.4 * is_open) * 0.7 / len(styles)
+    colours = colours_of(runs)
+    rank = list(colours).index(arm) - (len(colours) - 1) / 2
+    places = np.arange(3) + (rank + 0.4 * is_open) * 0.7 / len(colours)
     table = table.reindex(STAGES)[["mean", "sd"]].astype(float)
-    style: Row = styles[arm] | {"markerfacecolor": "white" if is_open else None, "markersize": 3.5}
-    ax.errorbar(places, table["mean"], table["sd"], linestyle="", elinewidth=0.9, **style)
+    style: Row = {"color": colours[arm], "markerfacecolor": "white" if is_open else None}
+    ax.errorbar(places, table["mean"], table["sd"], fmt="o", markersize=3.5, linewidth=0.9, **style)
     ax.set(xticks=range(3), xticklabels=STAGES, xlabel="stage", xlim=(-0.5, 2.5))
 
 
-def tasks_of(runs: list[Run]) -> list[str]:
-    return list(dict.fromkeys(task for run in runs for task in run.cycle))
-
-
-def domains_figure(runs: list[Run], evals: DataFrame) -> Figure:
-    conditions = list(product(sorted(set(evals["env_id"])), DOMAINS))
-    figure, axes = facets([f"{short(env_id)}, {domain}" for env_id, domain in conditions], 3, 1.7)
-    for ax, (env_id, domain) in zip(axes, conditions, strict=True):
-        rows = evals[evals["env_id"] == env_id]
-        bands(ax, runs, rows[rows["domain"] == domain], "return", "evaluation return")
-        return_axis(ax, rows["return"])  # one scale for a row of panels
-    return with_legend(figure, runs, evals, INTERVALS)
-
-
-def overall(run: Run) -> DataFrame:
-    """The rows whose mean at a step is the run's return over its tasks."""
-    if not run.is_stream:
-        return gather([run], "evals")
-    means = DataFrame(surveyed(run, "return").items(), columns=["step", "return"])
-    return means.assign(arm=run.arm, seed=run.seed, env_id="all")
-
-
-def sequence_figure(runs: list[Run], width: float) -> Figure:
+def sequence_figure(runs: list[Run], switching: list[Run], width: float) -> Figure:
+    longest = max(switching, key=lambda run: (len(run.tasks), run.total))
+    alike = [run for run in switching if set(run.cycle) == set(longest.cycle)]
+    curves = {(run.arm, run.seed, "all"): overall(run) for run in alike}
+    rows = pd.concat(curves, names=["arm", "seed", "env_id", "step"]).reset_index(name="return")
     figure, (ax,) = facets([""], 1, 2)
     figure.set_figwidth(width)
-    longest = max(runs, key=lambda run: (len(run.tasks), run.total))
-    alike = [run for run in runs if set(run.cycle) == set(longest.cycle) and "evals" in run.logs]
-    evals = pd.concat(map(overall, alike))
-    label = "return on the tasks met" if longest.is_stream else "mean return over the tasks"
-    bands(ax, runs, evals, "return", label)
+    bands(ax, runs, rows, "return", "mean return over the tasks")
     for visit in visits_of(longest)[1:]:
         ax.axvline(longest.steps[visit.start], color="0.85", linewidth=0.6, zorder=0)
-    ax.margins(x=0)
-    return with_legend(figure, runs, evals, INTERVALS)
+    return with_legend(figure, runs, rows)
 
 
-def tasks_figure(runs: list[Run], evals: DataFrame) -> Figure:
-    longest = max(runs, key=lambda run: run.total)
-    columns = 1 if len(visits_of(longest)) > 20 else 3
-    figure, axes = facets([short(task) for task in tasks_of(runs)], columns, 1.5)
-    has_one_schedule = len({(tuple(run.cycle), run.steps[1]) for run in runs}) == 1
-    for ax, task in zip(axes, tasks_of(runs), strict=True):
-        bands(ax, runs, evals[evals["env_id"] == task], "return", "evaluation return")
-        ax.margins(x=0.01)
-        for trained, start, end in visits_of(longest):
-            if trained == task and has_one_schedule:
-                ax.axvspan(longest.steps[start], longest.steps[end], color="0.9", lw=0, zorder=0)
-    key = f"{INTERVALS}. Grey: the task is being trained" if has_one_schedule else INTERVALS
-    return with_legend(figure, runs, evals, key)
-
-
-def effects_figure(runs: list[Run], effects: DataFrame) -> Figure:
-    tasks = tasks_of(runs)
-    numbered = [f"{short(task)} ({i})" for i, task in enumerate(tasks, start=1)]
-    means = effects.pivot_table("change", ["arm", "trained"], "env_id")
-    limit = max(means.abs().max(axis=None), 0.1)
-    arms = [arm for arm in styles_of(runs) if arm in means.index]
-    columns = 3 if len(tasks) < 6 else 1
-    figure, axes = facets([short(arm) for arm in arms], columns, 0.8 + 0.2 * len(tasks))
-    for i, (ax, arm) in enumerate(zip(axes, arms, strict=True)):
-        table = means.loc[arm].reindex(index=tasks, columns=tasks).astype(float)
-        colours = {"cmap": "PRGn", "vmin": -limit, "vmax": limit, "cbar": False}
-        sns.heatmap(table, ax=ax, annot=True, fmt="z.2f", annot_kws={"size": 6}, **colours)
-        ax.set(xlabel="change in return on", ylabel="" if i % columns else "over a visit to")
-        middles = np.arange(len(tasks)) + 0.5
-        ax.set_xticks(middles, map(str, range(1, len(tasks) + 1)), rotation=0)
-        ax.set_yticks(middles, [""] * len(tasks) if i % columns else numbered, rotation=0)
+def heatmap_figure(runs: list[Run]) -> Figure:
+    """Tasks against time. Where seeds meet them in other orders, row k is the k-th task met."""
+    arms = arms_of(runs)
+    figure, axes = facets([own[0].arm for own in arms], 3, 1.7)
+    returns = gather(runs, "evals")["return"]
+    scale = {"vmin": min(0, returns.min()), "vmax": max(0.1, returns.max()), "rasterized": True}
+    for i, (ax, own) in enumerate(zip(axes, arms, strict=True)):
+        tables = [x.by_task["return"][x.tasks].set_axis(range(len(x.tasks)), axis=1) for x in own]
+        means = pd.concat(tables).groupby("step").mean()
+        means = means.loc[list(own[0].surveys())] if own[0].is_stream else means[1:]
+        edges = np.arange(means.shape[1] + 1) + 0.5
+        mesh = ax.pcolormesh([0, *means.index], edges, means.T, **scale)
+        ax.set(xlabel="environment steps", ylabel="task, in the order met", ylim=edges[[-1, 0]])
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+        ax.locator_params("y", integer=True)
+        if len({tuple(run.tasks) for run in runs}) == 1 and len(own[0].tasks) <= 10:
+            names = ["" if i % 3 else short(task) for task in own[0].tasks]
+            ax.set(yticks=np.arange(len(names)) + 1, yticklabels=names, ylabel="")
+    figure.colorbar(mesh, ax=axes, label="mean return over seeds", aspect=15 * len(arms) ** 0.5)
     return figure
 
 
-def panel_figure(runs: list[Run], rows: DataFrame, y: str, label: str) -> Figure:
-    """A panel for each `title` in the rows."""
-    figure, axes = facets(sorted(set(rows["title"])), 3, 1.8)
-    for ax, (_, own) in zip(axes, rows.groupby("title"), strict=True):
+def panel_figure(runs: list[Run], rows: DataFrame, title: Series, y: str, label: str) -> Figure:
+    """A panel for each title. That of a task is grey where all the runs train it."""
+    panels = dict(list(rows.groupby(title, sort=False)))
+    figure, axes = facets(list(panels), 3, 1.7)
+    has_one_schedule = len({(tuple(x.cycle), x.steps[1], x.total) for x in runs}) == 1
+    for ax, own in zip(axes, panels.values(), strict=True):
         bands(ax, runs, own, y, label)
-    return with_legend(figure, runs, rows, INTERVALS)
-
-
-def iqm_figure(runs: list[Run], evals: DataFrame, headline: DataFrame) -> Figure:
-    evals = normalised(evals[evals["domain"] == "original"], "return", headline)
-    levels = DataFrame({"x": np.linspace(0, 1, 101)})
-    above = normalised(headline, "value", headline).merge(levels, how="cross")
-    above["value"] = (above["value"] > above["x"]).astype(float)
-
-    figure, (left, right) = facets(["interquartile mean", "performance profile"], 2, 2)
-    for ax, rows, trim in [(left, evals.assign(x=evals["step"]).dropna(), 0.25), (right, above, 0)]:
-        for arm, own in rows.groupby("arm"):
-            curve = bootstrap(own, runs[0].experiment == "task", trim, draws=2000)
-            colour = styles_of(runs)[arm]["color"]
-            ax.plot(curve["mean"], color=colour, linewidth=1)
-            ax.fill_between(curve.index, curve["low"], curve["high"], color=colour, alpha=0.2, lw=0)
-    left.set(xlabel="environment steps", ylabel="scaled return")
-    left.xaxis.set_major_formatter(EngFormatter(sep=""))
-    right.set(xlabel=f"scaled {METRICS[headline['metric'].iloc[0]]}", ylabel="share above it")
-    return with_legend(figure, runs, headline, "Bands: 95% bootstrap interval over seeds")
-
-
-def sweep_rows(runs: list[Run], primary: Sequence[str]) -> DataFrame:
-    """The scores of arms of one exp_name, once for each flag that varies among them."""
-    tables = [DataFrame(columns=["env_id", "metric"])]
-    for namesakes in grouped(runs, lambda run: run.settings["exp_name"]).values():
-        for flag in set(varying_settings(namesakes)) - {"script", "files", "task"}:
-            for own in grouped(namesakes, lambda run: run.name).values():
-                family = json.dumps(own[0].settings | {flag: None}, sort_keys=True)
-                marks = {"flag": flag, "tick": show_setting(own[0], flag), "family": family}
-                tables.append(score_runs(own).assign(**marks))
-    table = pd.concat(tables[1:] or tables)
-    is_overall = (table["env_id"] == "all") | (runs[0].experiment == "domain")
-    return table[table["metric"].isin([*HEADLINES, *primary]) & is_overall]
-
-
-def sweep_figure(runs: list[Run], rows: DataFrame) -> Figure:
-    panels = rows.groupby(["metric", "env_id", "flag"])
-    figure, axes = facets([short(env_id) for (_, env_id, _), _ in panels], 2, 1.8)
-    for ax, ((metric, _, flag), own) in zip(axes, panels, strict=True):
-        ticks = own["tick"].drop_duplicates()
-        ticks = ticks.iloc[pd.to_numeric(ticks, errors="coerce").to_numpy().argsort()].tolist()
-        family, families = pd.factorize(own["family"])
-        shift = 0.4 * ((family + 0.5) / len(families) - 0.5)
-        own = own.assign(x=own["tick"].map(ticks.index) + shift).reset_index()
-        common = {"x": "x", "y": "value", "ax": ax, "legend": False}
-        sns.lineplot(own, style="family", dashes=False, color="0.75", errorbar=None, **common)
-        for arm, seeds in own.groupby("arm"):
-            style = styles_of(runs)[arm] | {"markersize": 4, "err_style": "bars"}
-            sns.lineplot(seeds, errorbar=student_interval, **style, **common)
-        ax.set_xticks(range(len(ticks)), [textwrap.fill(x, 36 // len(ticks) + 4) for x in ticks])
-        ax.set(xlabel="--" + flag.replace("_", "-"), xlim=(-0.5, len(ticks) - 0.5))
-        ax.set_ylabel(textwrap.fill(METRICS.get(metric, metric), 24))
-    return with_legend(figure, runs, rows, INTERVALS)
+        for task, start, end in visits_of(runs[0]):
+            if has_one_schedule and runs[0].is_sequence and task == own["env_id"].iloc[0]:
+                ax.axvspan(runs[0].steps[start], runs[0].steps[end], color="0.9", lw=0, zorder=0)
+    return with_legend(figure, runs, rows)
 
 
 def figure3(runs: list[Run], papers: list[Run]) -> Figure:
     env_ids = sorted({run.env_id for run in papers})
-    curves = training_curves(papers).drop(columns="start")
+    curves = training_curves(papers)
     deltas = pool_deltas(papers).set_index("stage")
     figure, axes = facets(2 * [short(env_id) for env_id in env_ids], len(env_ids), 1.8)
     for env_id, top, bottom in zip(env_ids, axes, axes[len(env_ids) :], strict=False):
@@ -1392,59 +1106,47 @@ def figure3(runs: list[Run], papers: list[Run]) -> Figure:
         bands(top, runs, rows, "return", "training return", errorbar=("pi", 100))
         for (arm, pairs), table in deltas[deltas["env_id"] == env_id].groupby(["arm", "pairs"]):
             by_stage(bottom, runs, arm, table, is_open=pairs == "same")
-        bottom.set(xlabel="stage", ylabel="|change in return|")
+        bottom.set_ylabel("|change in return|")
     key = "Bands: worst to best seed. Bars: SD. Filled: across a switch. Open: within a domain"
     return with_legend(figure, runs, gather(papers, "curve"), key)
 
 
 def figure4(runs: list[Run], papers: list[Run]) -> Figure:
-    tasks = tasks_of(papers)
+    tasks = list(dict.fromkeys(task for run in papers for task in run.tasks))
     curves = training_curves(papers)
-    titles = [*map(short, tasks), "mean over seeds", "max over seeds"]
-    figure, axes = facets(titles, 1, 1.3)
-    grid = figure.add_gridspec(len(tasks) + 1, 2)
-    for i, (ax, task) in enumerate(zip(axes, tasks, strict=False)):
-        ax.set_subplotspec(grid[i, :])
+    titles = [*map(short, tasks), "recovery: mean over seeds", "recovery: max over seeds"]
+    figure, axes = facets(titles, 3, 1.7)
+    for ax, task in zip(axes, tasks, strict=False):
         rows = curves[curves["env_id"] == task]
         bands(ax, runs, rows, "return", "training return", style="start", dashes=False)
         ax.set(xlabel="steps on this task", xlim=(0, None))
-
     lower = dict(zip(["recovery_mean", "recovery_max"], axes[-2:], strict=True))
-    for i, ax in enumerate(lower.values()):
-        ax.set_subplotspec(grid[-1, i])
-        ax.set(xlabel="stage", ylabel="recovery")
     for (arm, measure), table in recoveries(papers).items():
         by_stage(lower[measure], runs, arm, moments(table.dropna()))
+        lower[measure].set_ylabel("recovery")
     key = "Bands: 95% interval over seeds. Points: mean and SD over switches"
     return with_legend(figure, runs, gather(papers, "stages"), key)
 
 
 def figures(runs: list[Run], args: Args) -> Iterator[tuple[str, Figure]]:
-    """Those of one experiment that say something, with the ones that bear on the verdicts first."""
+    """Those of one experiment that say something. None has a panel for each of many tasks."""
     kind = runs[0].experiment
-    switching = [run for run in runs if run.is_sequence]
-    if any("evals" in run.logs and len(run.tasks) > 1 for run in runs):
-        yield "sequence", sequence_figure(runs, COLUMN if args.width == "column" else PAGE)
-    if len(evals := gather([x for x in runs if not (x.is_stream and x.is_sequence)], "evals")):
-        yield f"{kind}s", (domains_figure if kind == "domain" else tasks_figure)(runs, evals)
-    if len(effects := task_effects(runs)):
-        yield "effects", effects_figure(switching, effects)
-    if len(swept := sweep_rows(runs, args.primary or PRIMARY)):
-        yield f"{kind}_sweep", sweep_figure(runs, swept)
-
+    if switching := [run for run in runs if "evals" in run.logs and len(run.tasks) > 1]:
+        yield "sequence", sequence_figure(runs, switching, WIDTHS[args.width])
+        yield "heatmap", heatmap_figure(switching)
+    if len(rows := gather([run for run in runs if len(run.tasks) <= MOST_TASKS], "evals")):
+        titles = rows["env_id"].map(short) + (", " + rows["domain"] if kind == "domain" else "")
+        yield f"{kind}s", panel_figure(runs, rows, titles, "return", "evaluation return")
     if len(rows := gather(runs, "heldout", "domain").query("domain == 'original'")):
-        rows["title"] = (rows["env_id"] + " after " + rows["trained"].map(short)).map(short)
-        yield f"{kind}_heldout", panel_figure(runs, rows, "return", "held-out return")
-    if len(headline := headline_scores(runs)):
-        yield f"{kind}_iqm", iqm_figure(runs, evals[evals["arm"].isin(headline["arm"])], headline)
+        titles = rows["env_id"].map(short) + " after " + rows["trained"].map(short)
+        yield f"{kind}_heldout", panel_figure(runs, rows, titles, "return", "held-out return")
     rows = gather(runs, "metrics", "name").dropna()
     if rows["arm"].nunique() > 1 or set(rows["name"]) - {"dormant", "saturated", "weight_norm"}:
-        rows["title"] = rows["env_id"].map(short) + ": " + rows["name"]
-        yield f"{kind}_metrics", panel_figure(runs, rows, "value", "value")
-    papers = [run for run in runs if is_the_papers(run) or args.paper and not run.is_imported]
-    if any("curve" in run.logs for run in papers):
+        titles = rows["env_id"].map(short) + ": " + rows["name"]
+        yield f"{kind}_metrics", panel_figure(runs, rows, titles, "value", "value")
+    if any("curve" in run.logs for run in papers_of(runs, args)):
         name, make = ("figure3", figure3) if kind == "domain" else ("figure4", figure4)
-        yield name, make(runs, papers)
+        yield name, make(runs, papers_of(runs, args))
 
 
 def draw(runs: list[Run], args: Args) -> dict[str, bytes]:
@@ -1458,24 +1160,17 @@ def draw(runs: list[Run], args: Args) -> dict[str, bytes]:
                     figure.savefig(file, format=kind, dpi=200, metadata=metadata)
                     figure.set_layout_engine("none")  # the PDF keeps that layout, which saves time
                     files[f"{name}.{kind}"] = file.getvalue()
-                figure.clear()
                 plt.close(figure)
     return files
 
 
 # ==== Write =======================================================================================
-LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-}
+LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {x: f"{{{x}}}" for x in "[]*"} | {"±": r"$\pm$"}
+LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+LATEX |= {"|": r"\textbar{}", "<": r"\textless{}", ">": r"\textgreater{}"}
+FITTED = r"""{\footnotesize\setlength{\tabcolsep}{4pt}\providecommand{\resizebox}[3]{#3}%%
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%s}}
+"""
 TERMS = """An arm is the runs of one script with one set of flags. The return is an episode's total
 reward, and "late" means the last third of training. A look is the labels under which objects are
 shown. A visit is a stretch of training on one task, and a cycle visits each task once."""
@@ -1483,20 +1178,13 @@ RULE = """The difference is the first arm's mean over seeds minus the second's. 
 wide enough that all of a pair's intervals hold together 95 times in 100. Two arms **differ** if it
 leaves out 0. They are **equivalent** if it lies within ±{margin:g} and each has 20 seeds or more.
 Otherwise the runs leave the question **undecided**."""
-SCORES = """Mean ± SD over seeds. **Bold** is the best arm, and *italics* are those that these seeds
-cannot tell from it. An agent that learns nothing also loses and forgets nothing."""
-SEQUENCE = """Means over the tasks, marked as the scores are. Forward transfer is 0 if a task is
-learned as fast as it is alone, and 1 if it is solved from the start; a stream's is in success.
-An arm stores its weights and buffers. Minutes are of CPU time."""
-TOLD = ["nothing", "the switches", "the task, in training", "the task, in tests too"]
-SPREAD = "A p below 0.05 (Brown-Forsythe's) says that the two SDs differ. It takes about ten seeds."
+SCORES = """Mean ± SD over seeds. **Bold** is the best arm, and *italics* are those that Welch's
+test cannot tell from it. An agent that learns nothing also loses and forgets nothing."""
 BEST = "\x01"  # these begin a cell that is to be marked
 TIED = "\x02"
 IQM = """The mean of the middle half of an arm's returns over environments and seeds, with a 95%
 bootstrap interval. Each environment is scaled so that the best run's score there is 1."""
-PAPER = """`paper_tests.csv` has the paper's own tests. They pool episodes or switches, which are
-not independent, so their p values overstate the evidence."""
-MANIFEST = ".written"  # the hash of each file of ours in --out
+PAPER = "The p values of paper_tests.csv are too small: they pool dependent episodes or switches."
 
 
 def number(value: float, sign: str = "") -> str:
@@ -1512,14 +1200,6 @@ def within(value: float, low: float, high: float, sign: str = "") -> str:
     return number(value, sign) + interval
 
 
-def mean_and_sd(values: Series) -> str:
-    return number(values.mean()) + (f" ± {number(values.std())}" if len(values) > 1 else "")
-
-
-def versus(row: Row, name: str) -> str:
-    return f"{number(row[name + '_a'])} vs {number(row[name + '_b'])}"
-
-
 def verdict_in_words(row: Row, margin: float) -> str:
     seeds = min(row["n_a"], row["n_b"])
     reach = max(-row["verdict_low"], row["verdict_high"])
@@ -1527,39 +1207,35 @@ def verdict_in_words(row: Row, margin: float) -> str:
     if row["verdict"] == "differs":
         words = "differs: higher" if row["difference"] > 0 else "differs: lower"
         return f"{words}, but by less than {margin:g}" if is_small else words
-    if row["verdict"] == "equivalent":
-        return "equivalent"
-    if pd.isna(row["p"]):
+    if row["verdict"] == "undecided" and pd.isna(row["p"]):
         return "undecided: " + ("one seed is too few" if seeds == 1 else "no score varies")
-    return f"undecided: a tie takes {SEEDS_FOR_A_TIE} seeds" if is_small else "undecided"
+    is_open = row["verdict"] == "undecided" and is_small
+    return f"undecided: a tie takes {SEEDS_FOR_A_TIE} seeds" if is_open else row["verdict"]
 
 
-def verdict_tables(comparisons: DataFrame, margin: float) -> tuple[DataFrame, DataFrame]:
-    """The verdicts, and the spread between seeds in the same rows."""
-    verdicts = []
-    spreads = []
+def verdict_table(comparisons: DataFrame, margin: float) -> DataFrame:
+    rows = []
     for row in comparisons[comparisons["primary"]].to_dict("records"):
-        cells = {"Arms": f"{short(row['arm_a'])} vs {short(row['arm_b'])}"}
-        cells["Where"] = short(row["env_id"])
+        cells = {"Arms": f"{row['arm_a']} vs {row['arm_b']}", "Where": short(row["env_id"])}
         cells["Measure"] = METRICS.get(row["metric"], row["metric"])
-        found = {"Seeds": f"{row['n_a']}, {row['n_b']}", "Scores": versus(row, "mean")}
+        cells["Seeds"] = f"{row['n_a']}, {row['n_b']}"
+        cells["Scores"] = f"{number(row['mean_a'])} vs {number(row['mean_b'])}"
         interval = (row["verdict_low"], row["verdict_high"])
-        found["Difference"] = within(row["difference"], *interval, sign="+")
-        verdicts.append(cells | found | {"Verdict": verdict_in_words(row, margin)})
-        spread = {"Worst seed": versus(row, "worst"), "SD": versus(row, "sd")}
-        spreads.append(cells | spread | {"p": number(row["spread_p"])})
-    return DataFrame(verdicts), DataFrame(spreads)
+        cells["Difference"] = within(row["difference"], *interval, sign="+")
+        rows.append(cells | {"Verdict": verdict_in_words(row, margin)})
+    return DataFrame(rows)
 
 
 def marked(values: Series, metric: str, rivals: list[Series]) -> str:
-    """One arm's cell. It ties with the best if Welch's test, corrected for the rivals, says so."""
+    """One arm's cell. It ties with the best if Welch's test can be made, and finds no gap."""
+    text = number(values.mean()) + (f" ± {number(values.std())}" if len(values) > 1 else "")
     sign = -1 if metric.endswith(LOWER_IS_BETTER) else 1
     best = max(rivals, key=lambda other: sign * other.mean())
     if metric not in METRICS or not varies([other.mean() for other in rivals]):
-        return mean_and_sd(values)
+        return text
     low, high, _ = welch(values.to_numpy(), best.to_numpy(), ALPHA / (len(rivals) - 1))
-    mark = BEST if values.mean() == best.mean() else "" if low > 0 or high < 0 else TIED
-    return mark + mean_and_sd(values)
+    mark = BEST if values.mean() == best.mean() else TIED if low <= 0 <= high else ""
+    return mark + text
 
 
 def arm_rows(runs: list[Run], scores: DataFrame, columns: dict[str, str]) -> list[Row]:
@@ -1567,78 +1243,49 @@ def arm_rows(runs: list[Run], scores: DataFrame, columns: dict[str, str]) -> lis
     groups = dict(list(scores.groupby(["arm", "metric"])["value"]))
     arms = [own for own in arms_of(runs) if any((own[0].arm, x) in groups for x in columns)]
     lead = next((x for x in columns if x in set(scores["metric"])), "")
-    means = scores[scores["metric"] == lead].groupby("arm")["value"].mean()
-    arms.sort(key=lambda own: (own[0].rank, -means.get(own[0].arm, -math.inf)))
-
+    sign = -1 if lead.endswith(LOWER_IS_BETTER) else 1
+    means = sign * scores[scores["metric"] == lead].groupby("arm")["value"].mean()
+    arms.sort(key=lambda own: (own[0].rank, -means.get(own[0].arm, -inf)))
     rows = []
     for own in arms:
-        row = {"Arm": short(own[0].arm)}
-        if any(other[0].timetables != own[0].timetables for other in arms):
-            extents = {f"{x.total:,} steps on {', '.join(map(short, x.tasks))}" for x in own}
-            row["Trained on"] = "; ".join(sorted(extents))
+        row = {"Arm": own[0].arm}
+        if len({(other[0].total, len(other[0].tasks)) for other in arms}) > 1:
+            row |= {"Steps": f"{own[0].total:,}", "Tasks": str(len(own[0].tasks))}
         row["Seeds"] = str(scores.loc[scores["arm"] == own[0].arm, "seed"].nunique())
         for metric in [metric for metric in columns if (own[0].arm, metric) in groups]:
             alike = [x[0].arm for x in arms if not why_unlike(own[0], x[0], metric)]
             rivals = [groups[arm, metric] for arm in alike if (arm, metric) in groups]
             row[columns[metric]] = marked(groups[own[0].arm, metric], metric, rivals)
-        rows.append(row | {"Minutes": f"{Series([run.minutes for run in own]).mean():.1f}"})
+        rows.append(row)
     return rows
 
 
-def score_table(runs: list[Run], primary: Sequence[str]) -> DataFrame:
-    """A row for each environment and arm, a column for each of the main measures."""
-    shown = [*HEADLINES, "final_return", "final_performance", *PRIMARY, *primary, "heldout_return"]
+def score_table(runs: list[Run], args: Args) -> DataFrame:
+    """A row for each environment and arm, and a column for each chosen metric."""
+    usual = ["lifetime_return", *HEADLINES, "final_return", "final_performance", *PRIMARY]
+    shown = args.column or [*usual, "forward_transfer", *args.primary, "heldout_return"]
     columns = {metric: METRICS.get(metric, f"logged {metric}") for metric in shown}
-    rows = []
-    for env_id, scores in score_runs(runs).groupby("env_id"):
-        if env_id != "all" or any(run.is_sequence for run in runs):  # or it repeats the one task
-            rows += [{"Where": short(env_id)} | row for row in arm_rows(runs, scores, columns)]
-    return DataFrame(rows).drop(columns="Minutes", errors="ignore").fillna("-")
-
-
-def needs_of(run: Run) -> Row:
-    """What a method keeps, and the most that its script's docstring says it is told."""
-    told = ["nothing", *run.config.get("told", [])]
-    most = max(told, key=lambda words: TOLD.index(words) if words in TOLD else len(TOLD))
-    if run.config.get("release") == "edited" and most != TOLD[-1]:
-        most = f"{most}, at least" if len(told) > 1 else "-"
-    stored = f"{run.config['stored']:,} B" if "stored" in run.config else "-"
-    return {"Stores": stored, "Told": most if "told" in run.config else "-"}
-
-
-def sequence_table(runs: list[Run]) -> DataFrame:
-    """A row for each arm over all its tasks, and one for each set of references."""
-    runs = [run for run in runs if run.is_sequence]
-    transfer = "success_forward_transfer" if runs[0].is_stream else "forward_transfer"
-    columns = {"lifetime_return": "Lifetime return", "final_performance": "Final return"}
-    columns |= {"success_final_performance": "Final success", "forgetting": "Forgetting"}
-    columns |= {transfer: "Forward transfer"}
-    rows = arm_rows(runs, score_runs(runs).query("env_id == 'all'"), columns)
-    needs = {short(run.arm): needs_of(run) for run in runs}
-    rows = [row | needs[row["Arm"]] for row in rows]
-
-    whole = [run.references for run in runs if set(run.references) == set(run.cycle)]
-    for references in {frozenset(x[0].name for x in own.values()): own for own in whole}.values():
-        alone = [run for group in references.values() for run in group]
-        scores = score_runs(alone).query("env_id != 'all' and metric.str.contains('final_perf')")
-        seeds = scores.pivot_table("value", ["metric", "seed"], "env_id").dropna().mean(axis=1)
-        row = {columns[name]: mean_and_sd(values) for name, values in seeds.groupby("metric")}
-        name = f"{alone[0].settings['exp_name']}: each task by itself"
-        rows.append({"Arm": name, "Seeds": str(len(seeds) // 2)} | row)
-    table = DataFrame(rows, dtype=object).replace({"Minutes": {"nan": "-"}}).fillna("-")
-    last = [*columns.values(), "Stores", "Told", "Minutes"]
-    return table[sorted(table, key=lambda name: last.index(name) if name in last else -1)]
+    hidden = {task for run in runs if len(run.tasks) > MOST_TASKS for task in run.tasks}
+    hidden |= set() if any(run.is_sequence for run in runs) else {"all"}  # it would repeat a row
+    places = dict(list(score_runs(runs).groupby("env_id")))
+    places = {x: places[x] for x in ["all", *places] if x in places.keys() - hidden}
+    rows = [{"Where": short(x)} | row for x in places for row in arm_rows(runs, places[x], columns)]
+    return DataFrame(rows).fillna("-")
 
 
 def iqm_table(runs: list[Run]) -> DataFrame:
+    """In each environment, 1 is the best score of any run, and 0 is 0 or the worst."""
+    table = score_runs([run for run in runs if not run.is_imported]).sort_values("seed")
+    table = table.query("metric in @HEADLINES and env_id != 'all'")
+    if min(table["arm"].nunique(), table["env_id"].nunique()) < 2:
+        return DataFrame()
+    floor = table.groupby("env_id")["value"].transform("min").clip(upper=0)
+    span = table.groupby("env_id")["value"].transform("max") - floor
     rows = []
-    for experiment, own in grouped(runs, lambda run: run.experiment).items():
-        headline = headline_scores(own)
-        for arm, table in normalised(headline, "value", headline).assign(x=0).groupby("arm"):
-            low, mean, high = bootstrap(table, experiment == "task", 0.25, 20_000).loc[0]
-            environments = str(table["env_id"].nunique())
-            rows.append((experiment, short(arm), environments, within(mean, low, high)))
-    return DataFrame(rows, columns=["Switch", "Arm", "Environments", "Scaled return"])
+    for arm, own in ((table["value"] - floor) / span.clip(lower=1e-9)).groupby(table["arm"]):
+        samples = [x.to_numpy() for _, x in own.groupby(table["env_id"])]
+        rows.append((arm, str(len(samples)), within(*iqm(samples, runs[0].experiment == "task"))))
+    return DataFrame(rows, columns=["Arm", "Environments", "Scaled return"])
 
 
 def pair_notes(pairs: list[Pair], comparisons: DataFrame) -> Iterator[str]:
@@ -1646,26 +1293,15 @@ def pair_notes(pairs: list[Pair], comparisons: DataFrame) -> Iterator[str]:
     judged = comparisons[comparisons["primary"]].groupby(["experiment", "arm_a", "arm_b"]).groups
     for a, b in pairs:
         if (a.experiment, a.arm, b.arm) not in judged:
-            reason = why_unlike(a, b) or "they share no primary measure in any environment"
-            yield f"{a.arm} and {b.arm} get no verdict: {reason}."
+            yield f"{a.arm} and {b.arm} get no verdict: {why_unlike(a, b) or 'no score is shared'}."
         elif reason := why_unlike(a, b):
             yield f"{a.arm} and {b.arm} lack some verdicts: {reason}."
-        shared = (a.settings.keys() & b.settings.keys() | {"files"}) - {"exp_name", "script"}
-        keys = [key for key in varying_settings([a, b]) if key in shared]  # a CNN has no --graph
+        shared = a.settings.keys() & b.settings.keys() - {"exp_name", "script"}
+        keys = [key for key in varying_settings(a, b) if key in shared]  # a CNN has no --graph
         if others := [f"{x} ({show_setting(a, x)} against {show_setting(b, x)})" for x in keys]:
             yield f"{a.arm} and {b.arm} differ in {', '.join(others)}."
     if not pairs:
-        yield "No two arms share an experiment and its tasks, so none are compared."
-
-
-def reference_notes(runs: list[Run]) -> Iterator[str]:
-    """Which runs forward transfer rests on, and who lacks it though others have it."""
-    if references := sorted({run.arm for run in runs if run.is_reference}):
-        use = "are the references for forward transfer, and get no verdict against different tasks"
-        yield f"These arms train one task, so they {use}: {'; '.join(references)}."
-        lacking = {run.arm for run in runs if run.is_sequence and not run.references}
-        for arm in sorted(lacking):
-            yield f"{arm} has no forward transfer: no single arm on one task has its settings."
+        yield "No arm has a baseline with the same experiment and tasks, so none are compared."
 
 
 def pretraining(config: dict[str, Any]) -> int:
@@ -1677,8 +1313,7 @@ def run_notes(runs: list[Run], papers: Sequence[Run] = ()) -> Iterator[str]:
     """What was pooled, and what the runs lack."""
     for (arm, _, seed), own in grouped(runs, lambda x: (x.name, x.env_id, x.seed)).items():
         if len(own) > 1:
-            finals = [x.logs["evals"].groupby("step")["return"].mean().iloc[-1] for x in own]
-            listed = ", ".join(f"{x.path} ({y:.3f})" for x, y in zip(own, finals, strict=True))
+            listed = ", ".join(run.path for run in own)
             yield f"Runs of seed {seed} of {arm} differ, and count as their mean: {listed}."
 
     for arm, own in grouped([x for x in runs if x.config.get("source")], lambda x: x.arm).items():
@@ -1691,19 +1326,19 @@ def run_notes(runs: list[Run], papers: Sequence[Run] = ()) -> Iterator[str]:
             listed = ", ".join(f"{value} in {n}" for value, n in sorted(counts.items()))
             yield f"The runs differ in {name}, which can change their course: {listed}."
 
-    gaps = defaultdict(list)
+    gaps: dict[str, set[str]] = defaultdict(set)
     for run in runs:
         who = f"{run.arm}, seed {run.seed}"
         if "evals" not in run.logs:
-            gaps["No evaluations, so curves but no scores"].append(who)
-        missing = {metric for _, metric, value in run.scores if pd.isna(value)}
-        for metric in missing - {f"success_{metric}" for metric in missing}:
-            lack = "runs on each task alone" if "forward_transfer" in metric else "evaluations"
-            gaps[f"No {metric}, for want of {lack} or of finite values"].append(who)
-        if "summaries.json" not in run.slim and (run.is_cut or run in papers):
-            lack = "Rows are missing from" if run.is_cut else "No"
-            gaps[f"{lack} episodes.csv, so not in the paper's figures and tests"].append(who)
-    yield from (f"{gap}: {'; '.join(names)}." for gap, names in sorted(gaps.items()))
+            gaps["No evaluations, so curves but no scores"].add(who)
+        for _, metric, value in scores_of(run):
+            if pd.isna(value) and not metric.startswith("success_"):
+                gaps[f"No {metric}, because a value that it needs is missing"].add(who)
+        if run.is_sequence and not run.references and any(x.references for x in runs):
+            gaps["No forward transfer, as no arm on one task has the same settings"].add(run.arm)
+        if "summaries.json" not in run.slim and run in papers:
+            gaps["No whole episodes.csv, so not in the paper's figures and tests"].add(who)
+    yield from (f"{gap}: {'; '.join(sorted(names))}." for gap, names in sorted(gaps.items()))
 
     for (arm, measure), table in recoveries(list(papers)).items():
         if measure == "recovery_mean" and (empty := len(table) - len(table.dropna())):
@@ -1731,13 +1366,17 @@ def markdown_table(table: DataFrame) -> str:
 
 
 def latex_table(table: DataFrame) -> bytes:
-    """A tabular that needs no package."""
+    """Long cells are folded. With the package graphicx, a table that is too wide also shrinks."""
 
-    def escape(text: str) -> str:
-        return re.sub(r"(?<![\w-])-(?=\d)", "$-$", text.translate(str.maketrans(LATEX)))
+    def escape(text: str, width: int = 26) -> str:
+        lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+        folded = r"\\".join(line.translate(str.maketrans(LATEX)) for line in lines)
+        folded = re.sub(r"(?<![\w-])-(?=\d)", "$-$", folded)
+        return r"\begin{tabular}[t]{@{}l@{}}" + folded + r"\end{tabular}" if lines[1:] else folded
 
-    text = cells_of(table, escape, r"\textbf{%s}", r"\emph{%s}").to_latex(index=False, escape=False)
-    return re.sub(r"(?m)^\\(top|mid|bottom)rule$", r"\\hline", text).encode()
+    cells = cells_of(table, escape, r"\textbf{%s}", r"\emph{%s}")
+    text = cells.set_axis([escape(x, 14) for x in table], axis=1).to_latex(index=False)
+    return (FITTED % re.sub(r"(?m)^\\(top|mid|bottom)rule$", r"\\hline", text.strip())).encode()
 
 
 def csv_file(table: DataFrame) -> bytes:
@@ -1746,86 +1385,66 @@ def csv_file(table: DataFrame) -> bytes:
     return harmless.to_csv(index=False, float_format="%.12g", lineterminator="\n").encode()
 
 
-def make_report(args: Args, runs: list[Run], left_out: list[LeftOut]) -> tuple[dict, str]:
+def make_report(args: Args, runs: list[Run], left_out: LeftOut) -> tuple[dict[str, bytes], str]:
     """The content of each file, and what to print."""
+    if unknown := set(args.column) - set(score_runs(runs)["metric"]):
+        raise ValueError(f"--column {min(unknown)} is not scored. scores.csv lists the metrics")
     pairs = arm_pairs(runs, args.baseline)
     compared = compare(runs, pairs, args.primary, args.margin)
-    papers = [run for run in runs if is_the_papers(run) or args.paper and not run.is_imported]
+    papers = papers_of(runs, args)
     tables = {"scores": score_runs(runs), "comparisons": compared[COMPARISON_COLUMNS]}
-    tables |= {"paper_tests": paper_tests(papers, pairs), "effects": task_effects(runs)}
+    tables["paper_tests"] = paper_tests(papers, pairs)
     files = {f"{name}.csv": csv_file(table) for name, table in tables.items() if len(table)}
 
-    def section(name: str, title: str, table: DataFrame, note: str) -> list[str]:
-        if table.empty:
-            return []
+    references = {own[0].only_task for run in runs for own in run.references.values()}
+    shown = [run for run in runs if run.only_task not in references]
+    rule = RULE.format(margin=args.margin)
+    sections = [("comparisons", "Verdicts", verdict_table(compared, args.margin), rule)]
+    for kind, own in grouped(shown, lambda run: run.experiment).items():
+        sections += [(f"{kind}_scores", f"Scores: {kind} switch", score_table(own, args), SCORES)]
+        sections += [(f"{kind}_iqm", "Over all environments", iqm_table(own), IQM)]
+    parts = ["# Report"]
+    for name, title, table, note in [section for section in sections if len(section[2])]:
         files[f"{name}.tex"] = latex_table(table)
-        return [f"## {title}", markdown_table(table), note]
+        parts += [f"## {title}", markdown_table(table), note]
 
-    verdicts, spreads = verdict_tables(compared, args.margin)
-    lead = section("comparisons", "Verdicts", verdicts, RULE.format(margin=args.margin))
-    if any(run.is_sequence and not is_the_papers(run) or run.references for run in runs):
-        lead = section("sequence", "The sequence", sequence_table(runs), SEQUENCE) + lead
-    scored = []
-    for kind, own in grouped(runs, lambda run: run.experiment).items():
-        table = score_table(own, args.primary)
-        scored += section(f"{kind}_scores", f"Scores: {kind} switch", table, SCORES)
-    notes = [*pair_notes(pairs, compared), *reference_notes(runs), *run_notes(runs, papers)]
+    notes = [*pair_notes(pairs, compared), *run_notes(runs, papers)]
     notes += [f"Every run is scored as if it had ended at step {args.until}."] if args.until else []
-    remarks = [*notes, *(f"Left out: {path}: {reason}" for path, reason in left_out)]
-
-    parts = ["# Report", *(lead or scored), TERMS]
-    if remarks:
-        parts += ["## Notes", "\n".join(f"- {escape_markdown(line)}" for line in remarks)]
-    parts.append("## Figures")
-    references = {run.cycle[0] for run in runs if run.is_reference}  # and arms beside them
-    shown = [x for x in runs if x.is_sequence or x.env_id != "all" or x.cycle[0] not in references]
-    for name, content in draw(shown, args).items():
-        files[name] = content
-        if name.endswith(".png"):
-            parts += [f"![{name[:-4]}]({name})", CAPTIONS[name[:-4].rpartition("_")[2]]]
-    parts += scored if lead else []
-    parts += section("spread", "Spread between seeds", spreads, SPREAD)
-    parts += section("iqm", "Over all environments", iqm_table(shown), IQM)
-    parts += [PAPER] if "paper_tests.csv" in files else []
+    summary = "\n\n".join([*parts[2:3], "\n".join(notes)]).strip()  # the first table, and notes
+    notes += [PAPER] if "paper_tests.csv" in files else []
+    notes += [f"Left out: {path}: {reason}" for path, reason in left_out.items()]
+    parts += ["## Notes", TERMS, "\n".join(f"- {escape_markdown(x)}" for x in notes), "## Figures"]
+    files |= draw(shown, args)
+    for name in [name[:-4] for name in files if name.endswith(".png")]:
+        parts += [f"![{name}]({name}.png)", CAPTIONS[name.rpartition("_")[2]]]
     files["report.md"] = ("\n\n".join(parts) + "\n").encode()
-    return files, "\n\n".join([*(lead or scored)[1::3], "\n".join(notes)]).strip()
+    return files, summary
 
 
 def write_report(out: Path, files: dict[str, bytes]) -> None:
-    """Only whole files replace the earlier report, and a file that we did not write is kept."""
+    """The earlier report goes. A file that is not as we wrote it stays, or moves out of the way."""
     out.mkdir(parents=True, exist_ok=True)
-    manifest = out / MANIFEST
+    manifest = out / ".written"  # the hash of each file of ours
     earlier = manifest.read_text("utf-8", "replace") if manifest.exists() else ""
-    ours = {x for x in out.iterdir() if f" {x.name}\n" in earlier and x.is_file()}
-    ours = {x for x in ours if f"{digest(x.read_bytes())} {x.name}\n" in earlier}
-    hashes = "".join(f"{digest(content)} {name}\n" for name, content in files.items())
-
-    with tempfile.TemporaryDirectory(dir=out) as scratch:
-        for name, content in (files | {MANIFEST: hashes.encode()}).items():
-            write_to_disk(Path(scratch, name), content)
-
-        kept = next(out / f"kept-{n}" for n in count(1) if not (out / f"kept-{n}").exists())
-        for path in [out / name for name in files]:
-            if os.path.lexists(path) and path not in ours:
-                kept.mkdir(exist_ok=True)
-                path.rename(kept / path.name)
-                print(f"{path} is not as analyze.py wrote it, so it is now in {kept}")
-        for name in [*files, MANIFEST]:
-            Path(scratch, name).replace(out / name)
-    for path in ours:
-        if path.name not in files:
+    kept = next(out / f"kept-{n}" for n in count(1) if not (out / f"kept-{n}").exists())
+    for path in sorted(out.iterdir()):
+        if path.is_file() and f"{digest(path.read_bytes())} {path.name}\n" in earlier:
             path.unlink()
+        elif path.name in files:
+            os.renames(path, kept / path.name)
+            print(f"{path} is not as analyze.py wrote it, so it is now in {kept}")
+    manifest.write_text("".join(f"{digest(x)} {name}\n" for name, x in files.items()), "utf-8")
+    for name, content in files.items():
+        (out / name).write_bytes(content)
 
 
 # ==== From Python, and from the command line ======================================================
-def open_runs(args: Args, say: Callable[[str], None]) -> tuple[list[Run], list[Run], list[LeftOut]]:
+def open_runs(args: Args, say: Callable[[str], None]) -> tuple[list[Run], list[Run], LeftOut]:
     """The runs of the chosen arms, all that were read, and those that were left out."""
-    found, left_out = read_runs([*args.paths, *args.beside], args.until)
-    for run in found:
-        run.is_beside = any(Path(run.path).is_relative_to(x.expanduser()) for x in args.beside)
+    found, left_out = read_runs(args.paths, args.until, args.beside)
     name_arms(found, args.pool if found else ())
     runs = without_repeats(found, left_out)
-    for path, reason in left_out:
+    for path, reason in left_out.items():
         say(f"left out {path}: {reason}")
     if not runs:
         raise ValueError(f"no finished run in {', '.join(map(str, args.paths)) or 'any PATH'}")
@@ -1835,8 +1454,8 @@ def open_runs(args: Args, say: Callable[[str], None]) -> tuple[list[Run], list[R
 
 def load(*paths: Any, pool: Sequence[str] = (), until: int | None = None) -> list[Run]:
     """The runs in folders and zips, in arms. A warning names each that is left out or averaged."""
-    pooled = (pool,) if isinstance(pool, str) else tuple(pool)
-    runs, _, _ = open_runs(Args(list(paths), pool=pooled, until=until), warnings.warn)
+    args = Args(list(paths), pool=tuple(np.atleast_1d(pool).tolist()), until=until)
+    runs, _, _ = open_runs(args, warnings.warn)
     for note in run_notes(runs):
         warnings.warn(note, stacklevel=2)
     return runs
@@ -1853,39 +1472,28 @@ def scores(*paths: str | Path, **options: Any) -> DataFrame:
 
 
 def comparisons(
-    *paths: str | Path,
-    baseline: str | None = None,
-    primary: Sequence[str] = (),
-    margin: float = MARGIN,
-    **options: Any,
+    *paths: Any, baseline: Any = None, primary: Any = (), margin: float = MARGIN, **options: Any
 ) -> DataFrame:
     """The table of comparisons.csv. Further options are those of `load`."""
     runs = load(*paths, **options)
     pairs = arm_pairs(runs, [baseline] if baseline else [])
-    metrics = [primary] if isinstance(primary, str) else primary
-    return compare(runs, pairs, metrics, margin)[COMPARISON_COLUMNS]
-
-
-def analyze(args: Args) -> None:
-    if args.pack and (args.pack.suffix.lower() != ".zip" or args.until):
-        raise ValueError("--pack needs a name that ends in .zip, and whole runs: no --until")
-    if args.until is not None and args.until < 1:
-        raise ValueError("--until must be 1 or more")
-    runs, found, left_out = open_runs(args, print)
-    files, summary = make_report(args, runs, left_out)
-    if args.pack:
-        pack(found, args.pack.expanduser())
-    write_report(args.out.expanduser(), files)
-    print(summary, f"report: {args.out.expanduser() / 'report.md'}", sep="\n")
+    return compare(runs, pairs, np.atleast_1d(primary).tolist(), margin)[COMPARISON_COLUMNS]
 
 
 def main() -> None:
     args = tyro.cli(Args, description=(__doc__ or "").partition("\n\n")[0])
     plt.switch_backend("agg")
     try:
-        analyze(args)
+        if args.pack and (args.pack.suffix.lower() != ".zip" or args.until):
+            raise ValueError("--pack needs a name that ends in .zip, and whole runs: no --until")
+        runs, found, left_out = open_runs(args, print)
+        files, summary = make_report(args, runs, left_out)
+        if args.pack:
+            pack(found, args.pack.expanduser())
+        write_report(args.out.expanduser(), files)
     except (ValueError, *READ_ERRORS) as error:
         sys.exit(f"error: {error}")
+    print(summary, f"report: {args.out.expanduser() / 'report.md'}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -19,11 +19,10 @@ def panel(ax: Axes, title: str, runs: list[analyze.Run], rows: DataFrame, label:
     analyze.bands(ax, runs, rows, "return", label)
     ax.set(title=title, ylim=(0, 1.02))
 
-    styles = analyze.styles_of(runs)
-    lines = [Line2D([], [], color=style["color"]) for style in styles.values()]
+    colours = analyze.colours_of(runs)
+    lines = [Line2D([], [], color=colour) for colour in colours.values()]
     options = {"ncols": 2, "frameon": False, "fontsize": 7, "columnspacing": 1, "handlelength": 1.2}
-    names = map(analyze.short, styles)
-    ax.legend(lines, names, loc="upper center", bbox_to_anchor=(0.5, -0.25), **options)
+    ax.legend(lines, list(colours), loc="upper center", bbox_to_anchor=(0.5, -0.25), **options)
 
 
 def in_unseen_looks(runs: list[analyze.Run], label: str) -> DataFrame:
@@ -34,7 +33,8 @@ def in_unseen_looks(runs: list[analyze.Run], label: str) -> DataFrame:
 def headline(results: Path, encoders: list[analyze.Run]) -> None:
     zoo = [run for run in analyze.load(results / "zoo" / "runs.zip") if run.name in HARD]
     stream = [run for run in analyze.load(results / "stream" / "runs.zip") if run.name in METHODS]
-    surveys = pd.concat(map(analyze.overall, stream))
+    curves = {(run.arm, run.seed): analyze.overall(run) for run in stream}
+    surveys = pd.concat(curves, names=["arm", "seed", "step"]).reset_index(name="return")
     unseen = in_unseen_looks(encoders, "Match")
 
     figure, axes = plt.subplots(1, 3, figsize=(8, 3), layout="constrained")
@@ -51,7 +51,7 @@ def looks(results: Path, runs: list[analyze.Run]) -> None:
         analyze.bands(ax, runs, in_unseen_looks(runs, label), "return", "")
         ax.set_ylim(0, 1.02)
     axes[0].set_ylabel("return in unseen looks")
-    analyze.with_legend(figure, runs, analyze.gather(runs, "evals"), analyze.INTERVALS)
+    analyze.with_legend(figure, runs, analyze.gather(runs, "evals"))
     figure.savefig(results / "encoders" / "unseen.png", dpi=200)
 
 

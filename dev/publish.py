@@ -26,7 +26,7 @@ from sweep.suites import MARGIN, SUITES, design_of  # noqa: E402
 FIGURES = {  # each suite that gets CSV files, with its figures
     "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
     "sequence": ("sequence.png",),
-    "stream": ("sequence.png",),
+    "stream": ("sequence.png", "heatmap.png"),
 } | dict.fromkeys("retraining sb3 graphs continual cells zoo encoders".split(), ())
 # In the page, a table follows "<!-- claims of paper, retraining -->".
 CLAIMS_TABLE = re.compile(r"(?m)^(<!-- claims of (.*) -->\n\n)(?:\|.*\n)*")
@@ -39,6 +39,10 @@ class Args:
     """holds SUITE/runs.zip, and gets the files. The page is this path with .md added"""
 
 
+def references_of(runs: list[analyze.Run]) -> set[str]:
+    return {own[0].arm for run in runs for own in run.references.values()}
+
+
 def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
     """Refuses a zip from which the claims would silently miss runs."""
 
@@ -48,7 +52,8 @@ def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
     runs, _, _ = analyze.open_runs(analyze.Args([pack]), refuse)
     known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
     known |= {name for x in SUITES[suite] for name in re.findall(r"--exp-name (\S+)", x.flags)}
-    if strangers := [run.arm for run in runs if run.arm not in known and not run.is_reference]:
+    known |= references_of(runs)
+    if strangers := [run.arm for run in runs if run.arm not in known]:
         raise ValueError(f"{pack} holds {strangers[0]}, which is not an arm of {suite}")
     return runs
 
@@ -80,7 +85,8 @@ def write_report(suite: str, pack: Path, out: Path) -> None:
 
     files = {f"{name}.csv": analyze.csv_file(table) for name, table in found.items() if len(table)}
     if FIGURES[suite]:
-        shown = [run for run in runs if not run.is_reference]
+        references = references_of(runs)
+        shown = [run for run in runs if run.arm not in references]
         drawn = analyze.draw(shown, analyze.Args([pack], primary=primary, width="page"))
         files |= {name: content for name, content in drawn.items() if name in FIGURES[suite]}
     out.mkdir()

@@ -7,6 +7,7 @@ import pandas as pd
 from pandas import DataFrame, Series
 
 import analyze
+import benchmark
 from sweep.suites import PARTS, PARTS_STEPS, ROOMS, ZOO
 from sweep.tiers import METHODS
 
@@ -32,7 +33,9 @@ def zoo(results: Path) -> DataFrame:
         runs = arms[label]
         last = Series([run.logs["evals"][task.measure].iloc[-1] for run in runs])
         steps = Series(map(steps_to_target, runs))
-        minutes = steps / task.steps * Series([run.minutes for run in runs])
+        minutes = (
+            steps / task.steps * Series([float(run.slim["finished"] or "nan") for run in runs])
+        )
         row = {"Task": label, "Target": f"{task.target:g}", "Budget": f"{task.steps // 1000}k"}
         row["Last"] = median_and_range(last) + ("" if last.median() >= task.target else " ✗")
         row["Seeds"] = f"{(steps < math.inf).sum()}/{len(runs)}"
@@ -88,12 +91,12 @@ def tuning(results: Path) -> DataFrame:
 
 
 def sequence(results: Path) -> DataFrame:
-    return analyze.sequence_table(analyze.load(results / "sequence" / "runs.zip"))
+    return benchmark.table(analyze.load(results / "sequence" / "runs.zip"))
 
 
 def stream(results: Path) -> DataFrame:
     """The agents without ids have references of their own, which scores.csv shows."""
-    table = analyze.sequence_table(analyze.load(results / "stream" / "runs.zip"))
+    table = benchmark.table(analyze.load(results / "stream" / "runs.zip"))
     return table[~table["Arm"].str.startswith("alone-")]
 
 

@@ -107,7 +107,7 @@ def report(root, *flags, figures=False, paper=True):
     with mock.patch("sys.argv", command), contextlib.nullcontext() if figures else no_figures:
         analyze.main()
 
-    names = "scores", "comparisons", "paper_tests", "effects"
+    names = "scores", "comparisons", "paper_tests"
     paths = {name: out / f"{name}.csv" for name in names}
     tables = {name: pd.read_csv(x) if x.exists() else pd.DataFrame() for name, x in paths.items()}
     return SimpleNamespace(out=out, text=(out / "report.md").read_text(encoding="utf-8"), **tables)

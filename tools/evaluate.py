@@ -18,7 +18,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 import tyro
@@ -28,7 +27,8 @@ from playback.episodes import Outcome, play
 from playback.loading import load, require
 
 COLUMNS = ["step", "env_id", "domain", "episodes", "return", "success"]
-EPISODE_COLUMNS = ["step", "env_id", "domain", "episode", "seed", "return", "length", "success"]
+EPISODE_COLUMNS = "step env_id domain episode seed return length success ending mission".split()
+ENDINGS = ("won", "lost", "out of time")
 
 
 @dataclass
@@ -102,8 +102,9 @@ def check_env_ids(script: Any, agent: Any, env_ids: list[str]) -> None:
             with script.make_env(flags, env_id) as env:
                 require(env.action_space == actions, f"{env_id} lacks the run's actions, {actions}")
                 view, _ = env.reset(seed=0)
-        except (gym.error.Error, ModuleNotFoundError, ValueError, TypeError, SyntaxError) as error:
-            sys.exit(f"error: {env_id}: {str(error).partition(' was raised from')[0]}")
+        except Exception as error:  # a bad argument can make an environment raise anything
+            cause = str(error).partition(" was raised from")[0] or "it cannot be made like this"
+            sys.exit(f"error: {env_id}: {cause.splitlines()[0]}")
         try:
             agent(view[None])
         except (RuntimeError, IndexError) as error:
@@ -148,10 +149,13 @@ def report(args: Args, step: int, played: dict[tuple[str, str], list[Outcome]]) 
     for (env_id, domain), outcomes in played.items():
         mean = float(np.mean([outcome.total for outcome in outcomes]))
         success = float(np.mean([outcome.success for outcome in outcomes]))
-        print(f"{env_id:32}  {domain:8}  return {mean:.3f}  success {success:.3f}")
+        shares = [f"{x} {np.mean([own.ending == x for own in outcomes]):.0%}" for x in ENDINGS]
+        print(f"{env_id:32}  {domain:8}  return {mean:.3f}  {', '.join(shares)}")
         means.append((step, env_id, domain, len(outcomes), mean, success))
         for i, x in enumerate(outcomes):
-            episodes.append((step, env_id, domain, i, x.layout, x.total, x.length, int(x.success)))
+            mission = re.sub(r"^(?=[=+\-@\t\r])", "'", x.mission)  # no formula for a spreadsheet
+            result = (x.total, x.length, int(x.success), x.ending, mission)
+            episodes.append((step, env_id, domain, i, x.layout, *result))
     write_csv(args.out, [COLUMNS, *means])
     write_csv(args.each, [EPISODE_COLUMNS, *episodes])
 
@@ -188,7 +192,8 @@ def run(args: Args) -> None:
         for i, path in chosen.items():
             moments = outcomes[i].moments
             graphs = [film.graph_of(script, agent, x.view) for x in moments if args.graph]
-            film.save(moments, outcomes[i].total, graphs, path)
+            result = f"{outcomes[i].ending}, return {outcomes[i].total:.2f}"
+            film.save(film.frames(moments, result, graphs), path)
 
 
 def main() -> None:

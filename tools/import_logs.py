@@ -2,8 +2,8 @@
 
     python tools/import_logs.py logs/seed1 logs/seed2 --name sb3 --env-id MiniGrid-Empty-8x8-v0
 
-Each path is one run: a monitor.csv, a folder with that of each environment copy, or TensorBoard's
-events. These are training returns, so a report says so, and judges them against no evaluation.
+Each path is one run: a monitor.csv, a folder with one for each copy of the environment, or
+TensorBoard's event files. They hold training returns, which a report labels as such.
 """
 
 import io
@@ -18,7 +18,8 @@ import numpy as np
 import pandas as pd
 import tyro
 from pandas import DataFrame
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from tensorboard.util.tensor_util import make_ndarray
 
 
 @dataclass
@@ -26,11 +27,11 @@ class Args:
     logs: tyro.conf.Positional[list[Path]]
     """a file or a folder for each run"""
     name: str
-    """of their arm"""
+    """what the report calls these runs"""
     env_id: str
-    """as in the runs that they are to stand beside"""
+    """the environment on which they trained"""
     experiment: Literal["domain", "task"] = "domain"
-    """the kind of script that made those runs"""
+    """the kind of script whose runs they will be shown with"""
     phase_steps: int = 14_000
     """a point is the mean of the episodes that ended in so many steps"""
     seeds: tuple[int, ...] = ()
@@ -42,57 +43,108 @@ class Args:
 
 
 def read_monitor(path: Path) -> DataFrame:
-    """Stable-Baselines3 writes a line of JSON, then r,l,t for each episode."""
-    text = path.read_text("utf-8-sig")
-    lines = [line for line in text.splitlines() if line.strip(",; \t") and line[0] not in '#"']
-    if not lines or not re.match(r"\s*r\s*[,;\t]\s*l\b", lines[0]):
-        raise ValueError(f"{path} is no monitor.csv: it lacks the header r,l,t")
-    separator = max(",;\t", key=lines[0].count)
-    decimal = "," if separator != "," and re.search(r"\d,\d", "\n".join(lines)) else "."
-    options = {"sep": separator, "decimal": decimal, "index_col": False, "skipinitialspace": True}
-    table = pd.read_csv(io.StringIO("\n".join(lines)), **options).rename(columns=str.strip)
+    """Stable-Baselines3 writes a line of JSON, then each episode's return, length and time."""
+    lines = path.read_text("utf-8-sig").splitlines()
+    headers = [i for i, x in enumerate(lines) if {"r", "l"} <= set(re.split(r'[,;"\s]', x.lower()))]
+    if not headers:
+        raise ValueError("it is no monitor.csv, since it lacks the header r,l,t")
+    separator = max(",;\t", key=lines[headers[0]].count)
+    body = io.StringIO("\n".join(lines[headers[0] :]))
+    cells = pd.read_csv(body, sep=separator, header=None, dtype=str, keep_default_na=False)
+    cells = cells.map(str.strip)
+    cells.columns = cells.iloc[0].str.lower()
+    cells = cells[1:].loc[(cells != "").any(axis=1)].filter(["r", "l", "t"]).reset_index(drop=True)
 
-    numbers = table.iloc[:, :3].apply(pd.to_numeric, errors="coerce").astype(float)
-    if not (is_whole := np.isfinite(numbers).all(axis=1)).all():
-        raise ValueError(f"{path}: episode {is_whole.idxmin() + 1} is torn, or not three numbers")
-    return DataFrame({"step": numbers["l"].cumsum(), "return": numbers["r"]})
+    text = " ".join(cells.to_numpy().ravel())
+    if "," in text and "." in text or cells["l"].str.contains(r"[.,](?!0$)").any():
+        raise ValueError("its numbers may have thousands separators. Save it without them")
+    table = cells.replace(",", ".", regex=True).apply(pd.to_numeric, errors="coerce").astype(float)
+    if not (is_whole := np.isfinite(table).all(axis=1) & (table["l"] > 0)).all():
+        raise ValueError(f"episode {is_whole.idxmin() + 1} is cut short, or is not all numbers")
+    time = table.get("t", table["l"].cumsum())
+    if not time.is_monotonic_increasing:
+        raise ValueError("its times go backwards, so it was sorted or holds two attempts")
+    start = re.search(r"t_start\W+(\d+[.,]?\d*)", "".join(lines[: headers[0]]))
+    time = time + (float(start[1].replace(",", ".")) if start else 0)
+    return DataFrame({"return": table["r"], "length": table["l"], "time": time})
 
 
-def read_events(path: Path, tag: str) -> DataFrame:
-    events = EventAccumulator(str(path), size_guidance={"scalars": 0}).Reload()  # 0: every one
-    if tag not in (tags := events.Tags()["scalars"]):
-        raise ValueError(f"{path} has no {tag}. Choose with --tag from {tags}")
-    return DataFrame([(x.step, x.value) for x in events.Scalars(tag)], columns=["step", "return"])
+def read_monitors(paths: list[Path]) -> DataFrame:
+    """One file for each copy of the environment. The steps are those of all copies together."""
+    if len({re.sub(r"\d", "", path.name.lower()) for path in paths}) > 1:
+        names = " and ".join(path.name for path in paths)
+        raise ValueError(f"{names} may not all be training logs. Give the one that is")
+    copies = []
+    for path in paths:
+        try:
+            copies.append(read_monitor(path))
+        except ValueError as error:
+            raise ValueError(f"{path.name}: {error}".strip()) from error
+
+    episodes = pd.concat(copies, ignore_index=True)
+    if np.ptp([copy["length"].sum() for copy in copies]) <= episodes["length"].max():
+        steps = pd.concat([copy["length"].cumsum() for copy in copies], ignore_index=True)
+        return episodes.assign(step=steps * len(copies))  # they stepped together
+    episodes = episodes.sort_values("time", kind="stable")
+    return episodes.assign(step=episodes["length"].cumsum())
+
+
+def read_events(paths: list[Path], tag: str) -> DataFrame:
+    """As in TensorBoard, an attempt that goes back to a step replaces all from that step on."""
+    files = [list(EventFileLoader(str(path)).Load()) for path in paths]
+    tags = set()
+    points: list[tuple[int, float]] = []
+    for events in sorted(filter(None, files), key=lambda events: events[0].wall_time):
+        values = [(event.step, value) for event in events for value in event.summary.value]
+        tags |= {value.tag for _, value in values}
+        own = [(step, make_ndarray(x.tensor).item()) for step, x in values if x.tag == tag]
+        for i, (step, value) in enumerate(own):
+            while points and (points[-1][0] > step or i == 0 and points[-1][0] == step):
+                points.pop()
+            points.append((step, float(value)))
+    if not points:
+        raise ValueError(f"it has no {tag}. Choose with --tag from {sorted(tags)}")
+    return DataFrame(points, columns=["step", "return"]).dropna()  # NaN: no episode had ended
 
 
 def read_episodes(path: Path, tag: str) -> DataFrame:
-    """The return of each episode, and the steps of all copies together at its end."""
+    """The return of each episode, and the step at which it ended."""
     if not path.exists():
-        raise ValueError(f"{path} does not exist")
+        raise ValueError("it does not exist")
     files = sorted(path.iterdir()) if path.is_dir() else [path]
-    if monitors := [x for x in files if x.name.endswith("monitor.csv" if x != path else ".csv")]:
-        episodes = pd.concat(map(read_monitor, monitors), ignore_index=True)
-        return episodes.assign(step=episodes["step"] * len(monitors))  # copies step together
-    if any("tfevents" in file.name for file in files):
-        return read_events(path, tag)
-    raise ValueError(f"{path} holds no monitor.csv and no events. Give each run's own folder")
+    monitors = [x for x in files if x.name.lower().endswith("monitor.csv" if x != path else ".csv")]
+    for file in [x for x in monitors if x != path and re.search("eval|test|valid", x.name.lower())]:
+        print(f"leaving out {file}, since its name says that it is no training log")
+        monitors.remove(file)
+    if monitors:
+        return read_monitors(monitors)
+    if events := [file for file in files if "tfevents" in file.name]:
+        return read_events(events, tag)
+    raise ValueError("it holds no monitor.csv and no events. Give each run's own folder")
 
 
 def curve(episodes: DataFrame, args: Args) -> DataFrame:
-    """The columns of evals.csv. A last stretch counts if the log covers nine tenths of it."""
-    total = (episodes["step"].max() / args.phase_steps + 0.1) // 1 * args.phase_steps
-    ends = np.ceil(episodes["step"].clip(lower=1) / args.phase_steps).astype(int) * args.phase_steps
-    table = episodes.groupby(ends)["return"].agg(episodes="size", **{"return": "mean"})
-    table = table[table.index <= total].reset_index()
-    table.insert(1, "env_id", args.env_id)
-    table.insert(2, "domain", "original")
+    """The rows of evals.csv. A last stretch counts if the log covers nine tenths of it."""
+    if not np.isfinite(episodes["return"]).all():
+        raise ValueError("one of its returns is infinite")
+    last = max(episodes["step"], default=0) / args.phase_steps
+    if last < 0.9:
+        raise ValueError(f"it covers fewer steps than --phase-steps {args.phase_steps}")
+    phases = np.ceil(episodes["step"].clip(lower=1) / args.phase_steps).astype(int)
+    returns = episodes.groupby(phases)["return"]
+    every = range(1, int(last + 0.1) + 1)
+    table = DataFrame({"step": np.array(every) * args.phase_steps}, every)
+    table = table.assign(env_id=args.env_id, domain="original")
+    table["episodes"] = returns.size().reindex(every, fill_value=0)
+    table["return"] = returns.mean().reindex(every, method="bfill")  # a later episode spans a gap
     return table.assign(success=np.nan)
 
 
 def files_of(args: Args, path: Path, seed: int) -> dict[str, str]:
-    table = curve(read_episodes(path, args.tag), args)
-    if table.empty:
-        raise ValueError(f"{path} covers fewer steps than --phase-steps {args.phase_steps}")
+    try:
+        table = curve(read_episodes(path, args.tag), args)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
     flags = {"exp_name": args.name, "seed": seed, "phase_steps": args.phase_steps}
     flags |= {"total_timesteps": int(table["step"].max())}
     flags |= {"env_id": args.env_id} if args.experiment == "domain" else {"env_ids": [args.env_id]}
@@ -110,8 +162,11 @@ def convert(args: Args) -> None:
     seeds = args.seeds or range(1, len(args.logs) + 1)
     if not args.logs or len(set(seeds)) != len(args.logs) or args.phase_steps < 1:
         raise ValueError("give a path and a seed of its own for each run, and --phase-steps from 1")
-    if not re.fullmatch(r"\w[^,\n]*", args.env_id):
+    if not re.fullmatch(r"\w.*", args.env_id):
         raise ValueError(f"--env-id {args.env_id!r} is no environment's id")
+    name, *settings = args.env_id.split("@")  # spelled as the training scripts spell it
+    version = "-v0" if re.fullmatch(r"(MiniGrid|BabyAI)-(?!.*-v\d+$).*", name) else ""
+    args.env_id = "@".join([name + version, *sorted(settings)])
 
     folders = {}
     for path, seed in zip(args.logs, seeds, strict=True):

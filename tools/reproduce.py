@@ -167,6 +167,7 @@ def join_a_tier(args: argparse.Namespace) -> None:
     schedule, args.flags = tiers.split_flags(tier.schedule, args.flags)
     is_ours = schedule.flags() == tier.schedule.flags()
     args.entries = tiers.entries_of(tier, schedule)
+    args.beside = []
     args.out = args.out or (None if is_ours or args.script else Path("runs", f"own-{args.suite}"))
     if not args.script:
         return
@@ -178,7 +179,8 @@ def join_a_tier(args: argparse.Namespace) -> None:
     baselines = list(dict.fromkeys(["fine-tuning", *args.baseline, *[tier.best] * is_ours]))
     args.entries = [] if is_ours or args.tune else tiers.entries_of(tier, schedule, baselines)
     args.report_flags = analysis_flags(args.suite, baselines)
-    for path in published_runs(args.suite) if is_ours else []:
+    args.beside = published_runs(args.suite) if is_ours else []
+    for path in args.beside:
         args.report_flags += ["--beside", str(path)]
     if args.tune:
         schedule = schedule.for_tuning()
@@ -211,6 +213,7 @@ def parse_args() -> argparse.Namespace:
     args.seeds = args.seeds or design_of("tuning" if args.tune else args.suite).planned_seeds()
     args.entries = SUITES.get(args.suite, [])
     args.report_flags = []
+    args.beside = None  # on a tier, the published runs that its table also shows
     if args.suite in tiers.TIERS:
         try:
             join_a_tier(args)
@@ -248,7 +251,7 @@ def without_hash(run: str) -> str:
     return re.sub(r"(__[0-9a-f]{8})?(__\d+)$", r"\2", run)
 
 
-def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
+def report_paths(args: argparse.Namespace, plan: Plan) -> list[str]:
     held = pack.held(args.pack) if args.pack else set()  # those are read from the zip alone
     folders = [x.parent for x in sorted(args.out.rglob("config.json")) if x.parent.name not in held]
     runs = [*(args.pack / name for name in sorted(held)), *folders]
@@ -256,9 +259,11 @@ def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
     paths = [args.pack, *folders] if held or args.pack and args.dry_run else [args.out]
     places = set(map(without_hash, planned))  # a run of other code or flags may stand in one
     kept = [run for run in runs if run.name in planned or without_hash(run.name) not in places]
-    if args.entries and kept != runs:
-        paths = kept
-    command = [sys.executable, ROOT / "analyze.py", *paths, *args.report_flags]
+    return list(map(str, kept if args.entries and kept != runs else paths))
+
+
+def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
+    command = [sys.executable, ROOT / "analyze.py", *report_paths(args, plan), *args.report_flags]
     command += ["--out", args.out / "report"]
     is_whole = not (args.only or args.flags or args.grid)  # a part may lack an arm or a score
     if args.suite and is_whole:
@@ -294,6 +299,15 @@ def tuned_runs(args: argparse.Namespace, plan: Plan) -> dict[str, list[Path]]:
     return {value: runs[i :: len(args.tune.values)] for i, value in enumerate(args.tune.values)}
 
 
+def add_to_the_report(args: argparse.Namespace, paths: list[str]) -> None:
+    report = args.out / "report"
+    if args.grid:
+        importlib.import_module("sweep.picture").draw(paths, report)
+    if args.beside is not None and not args.tune:
+        tool = TOOLS / "benchmark.py"
+        subprocess.run([sys.executable, tool, *paths, *args.beside, "--out", report])
+
+
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     """Trains and analyses. Returns what went wrong, or else the analysis's exit status."""
     for arm in plan.own_arms:
@@ -313,6 +327,8 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     status = 1
     if skipped or any(job.finished for job in jobs):
         status = subprocess.run(analysis_command(args, plan)).returncode
+    if status == 0:
+        add_to_the_report(args, report_paths(args, plan))
     if args.tune and all(job.finished for job in jobs):
         print(tune.advice(args.tune, tuned_runs(args, plan), args.measure))
     if reused:

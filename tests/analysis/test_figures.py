@@ -11,6 +11,7 @@ from scipy import stats
 
 import analyze
 from madeup import add_heldout, add_metrics, domain_run, drawn, load_runs, report, task_run
+from sweep import picture
 
 RATES = [0.001, 5e-05, 0.0001]  # in neither numeric nor alphabetical order
 FINALS = [0.2, 0.3, 0.7]
@@ -42,21 +43,21 @@ def figures(tmp_path_factory):
 
 
 def test_every_figure_is_sized_and_labelled_for_a_paper(figures):
-    shared = {"task_iqm", "sequence"}
-    own = {"figure3", "domains", "figure4", "tasks", "effects", "task_heldout", "task_metrics"}
+    shared = {"heatmap", "sequence"}
+    own = {"figure3", "domains", "figure4", "tasks", "task_heldout", "task_metrics"}
     assert set(figures) == shared | own
     for name, figure in figures.items():
         assert figure.get_figwidth() in (3.25, 6.75), name
         axes = [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
-        assert all(ax.get_xlabel() and (ax.get_ylabel() or name == "effects") for ax in axes), name
+        assert all(ax.get_xlabel() and (ax.get_ylabel() or name == "heatmap") for ax in axes), name
         if len(axes) > 1:
-            letters = [ax.texts[0].get_text() for ax in axes]
+            letters = [ax.get_title()[1] for ax in axes]
             assert letters == sorted(set(letters)) and letters[0][0] == "A", name
 
 
 def test_an_arm_keeps_its_colour_and_each_legend_explains_the_band(figures):
-    colours = {"a (3 seeds)": "#0072B2", "b (3 seeds)": "#0072B2", "Zed (3 seeds)": "#D55E00"}
-    for name in set(figures) - {"effects"}:
+    colours = {"a (n=3)": "#0072B2", "b (n=3)": "#0072B2", "Zed (n=3)": "#D55E00"}
+    for name in set(figures) - {"heatmap"}:
         title, entries = legend_of(figures[name])
         assert entries and entries.items() <= colours.items(), name
         assert ("worst to best" if name == "figure3" else "95%") in title
@@ -70,23 +71,24 @@ def test_a_band_is_student_s_interval_over_seeds(figures):
     assert (last.min(), last.max()) == approx(stats.ttest_1samp(FINALS, 0).confidence_interval())
 
 
-def test_the_heat_map_has_a_row_for_each_trained_task(figures):
-    ax = figures["effects"].axes[0]
-    assert np.array(ax.collections[0].get_array()).reshape(2, 2) == approx(
-        np.array([[0.6, 0.05], [-0.45, 0.15]])
-    )
-    assert (ax.get_title(), ax.get_ylabel()) == ("b", "over a visit to")
+def test_the_heat_map_has_a_row_for_each_task_and_a_column_for_each_phase(figures):
+    ax = figures["heatmap"].axes[0]
+    expected = np.array([[0.8, 0.5, 0.9, 0.3], [0.1, 0.6, 0.6, 0.4]])
+    assert np.array(ax.collections[0].get_array()).reshape(2, 4) == approx(expected)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["A", "B"]
 
 
-def test_the_profile_the_iqm_and_the_user_s_own_curves(figures, tmp_path):
-    for (seed, final), name, env_id in product(enumerate(FINALS), "ab", "XY"):
-        domain_run(tmp_path, name, seed, [[0] * 6 + [final]] * 3, env_id=env_id)
-    figures = figures | drawn(tmp_path)
-    levels, shares = figures["domain_iqm"].axes[1].lines[0].get_data()
-    assert np.interp([0.1, 0.35, 0.7, 1], levels, shares) == approx([1, 2 / 3, 1 / 3, 0])
-    assert figures["domain_iqm"].axes[0].lines[0].get_ydata()[-1] == approx(
-        (0.2 + 0.3 + 0.3 + 0.7) / 4 / 0.35
-    )
+@pytest.mark.parametrize("count", [9, 14])
+def test_many_arms_get_a_colour_each_and_no_bands(tmp_path, count):
+    for number, seed in product(range(count), (1, 2)):
+        domain_run(tmp_path, f"arm{number}", seed)
+    figure = drawn(tmp_path, paper=False)["domains"]
+    title, entries = legend_of(figure)
+    assert len(set(map(to_hex, entries.values()))) == count
+    assert "interval" not in title and not figure.axes[0].collections
+
+
+def test_the_users_own_curves(figures):
     assert list(figures["task_metrics"].axes[0].lines[0].get_ydata()) == list(range(7))
     assert figures["task_heldout"].axes[0].lines[0].get_ydata() == approx([0.4] * 7)
 
@@ -105,12 +107,12 @@ def test_one_lucky_episode_does_not_draw_an_untrained_agent_high(tmp_path, seeds
     logs = [[(800, 0, 0.75, 100), *timeouts, *steady], [*timeouts, *steady]]
     for seed in range(seeds):
         domain_run(tmp_path, "cnn", seed, [[0, 0]] * 3, logs[seed], phase_steps=4000)
-    expected = [[3000, 0, 0.75 / 8], [3000, 1, 0], [4000, 0, 0.5], [4000, 1, 0.5]]
-    assert curves_of(tmp_path) == [row for row in expected if row[1] < seeds]
+    expected = [[3000, 0, 0], [3000, 1, 0], [4000, 0, 0.5], [4000, 1, 0.5]]
+    assert sorted(curves_of(tmp_path)) == [row for row in expected if row[1] < seeds]
 
 
 def test_a_seed_that_ends_no_episode_is_not_dropped_from_the_mean(tmp_path):
-    domain_run(tmp_path, seed=1)
+    domain_run(tmp_path, seed=1, episodes=[(170, 0, 0, 600)])
     assert curves_of(tmp_path)
     domain_run(tmp_path, seed=2, episodes=[])
     assert not curves_of(tmp_path)
@@ -120,7 +122,8 @@ def test_a_sweep_is_drawn_against_each_flag_that_varies(tmp_path):
     for rate, gamma in product(RATES, [0.5, 0.25]):
         scores = [[0, 100 * rate + gamma]] * 3
         domain_run(tmp_path, scores=scores, learning_rate=rate, gamma=gamma)
-    figure = drawn(tmp_path, "--primary", "late_return")["domain_sweep"]
+    runs = load_runs(tmp_path)[0]
+    figure = picture.figure_of(runs, picture.rows_of(runs))
     assert [ax.get_xlabel() for ax in figure.axes] == ["--gamma", "--learning-rate"]
     ax = figure.axes[1]
     assert [tick.get_text() for tick in ax.get_xticklabels()] == ["5e-05", "0.0001", "0.001"]
@@ -134,7 +137,7 @@ def test_runs_that_lack_a_log_still_get_the_other_figures(tmp_path):
     assert set(drawn(tmp_path)) == set()
     domain_run(tmp_path, "other", eval_episodes=0)
     task_run(tmp_path, "third", episodes=[])
-    assert set(drawn(tmp_path)) == {"figure3", "sequence", "tasks", "effects"}
+    assert set(drawn(tmp_path)) == {"figure3", "sequence", "tasks", "heatmap"}
 
 
 def test_saved_figures_have_truetype_fonts_and_names_that_stay_text(tmp_path):

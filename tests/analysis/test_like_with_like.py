@@ -56,8 +56,8 @@ def test_an_arm_that_stopped_early_is_shown_with_its_steps_and_tasks(tmp_path):
     add_arm(tmp_path, "short", {task: curve[:5] for task, curve in three.items()}, task_steps=[60])
     add_arm(tmp_path, "alone", {"A": RISING["A"][:3]})
     result = report(tmp_path)
-    short, whole = result.text.split("\n\n")[2].splitlines()[2:4]  # the higher comes first
-    assert "120 steps on A, B " in short and "180 steps on A, B, C" in whole
+    rows = [x.replace(" ", "") for x in result.text.splitlines() if x.startswith("| all tasks")]
+    assert "|short|120|2|" in rows[0] and "|whole|180|3|" in rows[1]  # the higher comes first
     assert set(result.scores.query("arm == 'short'")["env_id"]) == {"A", "B", "all"}
     assert not verdicts(result)
 
@@ -81,20 +81,16 @@ def test_references_stay_apart_whatever_is_pooled(tmp_path):
     assert transfers[0] == transfers[1] != []
 
 
-@pytest.mark.parametrize(
-    ("counted", "kept"), [(False, slice(0, 2)), (True, slice(0, -1)), (True, slice(1, None))]
-)
-def test_a_cut_log_stays_out_of_the_papers_tests(tmp_path, counted, kept):
+@pytest.mark.parametrize("kept", [slice(0, -1), slice(1, None)])
+def test_a_cut_log_stays_out_of_the_papers_tests(tmp_path, kept):
     domain_run(tmp_path, "cnn")
     folder = domain_run(tmp_path, "gnn")
     header, *rows = (folder / "episodes.csv").read_text().splitlines(keepends=True)
-    if not counted:  # as in earlier releases
-        edit_config(folder, episodes=None)
     whole = report(tmp_path)
     (folder / "episodes.csv").write_text("".join([header, *rows[kept]]))
     cut = report(tmp_path)
     assert len(whole.paper_tests) and cut.paper_tests.empty and cut.scores.equals(whole.scores)
-    assert "Rows are missing from episodes.csv" in cut.text
+    assert "No whole episodes.csv" in cut.text
 
 
 def test_a_released_log_whose_last_episodes_are_long_is_whole():

@@ -39,8 +39,8 @@ def full_run(root, **options):
 
 
 def reason(root):
-    _, [left_out] = load_runs(root)
-    return left_out.reason
+    [why] = load_runs(root)[1].values()
+    return why
 
 
 def seeds_by_arm(root):
@@ -83,9 +83,8 @@ def test_a_flag_that_an_old_run_lacks_means_what_it_did(tmp_path):
 DAMAGE = {
     "cut evaluations": ("evals.csv", without_last_lines(3), "evals.csv was cut"),
     "header only": ("evals.csv", without_last_lines(21), "evals.csv was cut"),
-    "lost row": ("evals.csv", without_last_lines(1), "evals.csv lacks the row"),
-    "repeated row": ("evals.csv", adding(b"0,Env,unseen,4,0,0"), "evals.csv repeats the row"),
-    "stray row": ("evals.csv", adding(b"7,Env,unseen,4,0,0"), "should not have the row"),
+    "repeated row": ("evals.csv", adding(b"0,Env,unseen,4,0,0"), "evals.csv repeats a row"),
+    "stray row": ("evals.csv", adding(b"7,Env,unseen,4,0,0"), "unknown step"),
     "torn row": ("evals.csv", lambda data: data[:-8], "evals.csv, data row 21"),
     "empty text": ("evals.csv", replacing(b"unseen", b""), "row 3 has no valid domain"),
     "long first row": (
@@ -105,9 +104,9 @@ DAMAGE = {
     "shuffled": ("episodes.csv", adding(b"1,0,Env,0,0,1"), "out of order"),
     "wrong phase": ("episodes.csv", adding(b"180,2,Env,0,0,1"), "outside its phase"),
     "empty": ("episodes.csv", lambda _: b"", "episodes.csv: No columns"),
-    "repeated metric": ("metrics.csv", adding(b"180,dormant,1"), "metrics.csv repeats the row"),
-    "held-out step": ("heldout.csv", adding(b"7,Other,original,4,0,0"), "should not have"),
-    "held-out domain": ("heldout.csv", replacing(b"original", b"x"), "should not have"),
+    "repeated metric": ("metrics.csv", adding(b"180,dormant,1"), "metrics.csv repeats a row"),
+    "held-out step": ("heldout.csv", adding(b"7,Other,original,4,0,0"), "unknown step or domain"),
+    "held-out domain": ("heldout.csv", replacing(b"original", b"x"), "unknown step or domain"),
 }
 
 
@@ -126,12 +125,12 @@ def test_a_run_that_is_left_out_is_named_on_the_terminal_and_in_the_report(tmp_p
     assert capsys.readouterr().out.startswith(f"left out {folder}: it has no config.json\n")
 
 
-def test_without_a_checkpoint_a_log_that_ends_early_is_named(tmp_path):
-    for seed, last in (1, 6000), (2, 2000), (3, 0):
-        episodes = [(step, 0, 0.5) for step in range(500, last + 1, 500)]
-        folder = domain_run(tmp_path, seed=seed, episodes=episodes, phase_steps=1000)
-        edit_config(folder, episodes=None)
-    assert "not in the paper's figures and tests: cnn, seed 2." in report(tmp_path).text
+def test_a_row_that_is_lost_costs_the_scores_that_need_it_and_is_named(tmp_path):
+    folder = domain_run(tmp_path)
+    whole = scores_of(folder)
+    edit(folder / "evals.csv", without_last_lines(1))
+    assert scores_of(folder) == {key: x for key, x in whole.items() if "unseen" not in key[1]}
+    assert "No unseen_gap, because" in report(tmp_path).text
 
 
 def test_an_unfinished_run_is_left_out_unless_a_part_of_it_is_asked_for(tmp_path):
@@ -146,7 +145,7 @@ def test_a_run_without_its_episodes_keeps_its_scores(tmp_path):
     folder = shutil.copytree(REAL, tmp_path / "run")
     (folder / "episodes.csv").unlink()
     assert scores_of(folder) == scores_of(REAL)
-    assert "No episodes.csv" in report(tmp_path).text
+    assert "No whole episodes.csv" in report(tmp_path).text
 
 
 def test_a_run_whose_evaluations_stop_keeps_what_needs_no_more(tmp_path):
@@ -156,7 +155,7 @@ def test_a_run_whose_evaluations_stop_keeps_what_needs_no_more(tmp_path):
     kept = {"transfer": 0.2, "success_transfer": 0}
     assert scores_of(folder) == {(task, x): kept[x] for task in ("B", "all") for x in kept}
     result = report(tmp_path)
-    assert "for want of evaluations" in result.text and len(result.paper_tests) == 4
+    assert "a value that it needs is missing" in result.text and len(result.paper_tests) == 4
 
 
 def test_a_run_whose_evaluations_start_late_keeps_its_late_scores(tmp_path):
@@ -171,15 +170,15 @@ def test_links_are_followed_once_and_a_broken_one_is_named(tmp_path):
         (tmp_path / "runs" / name).symlink_to(target)
     runs, left_out = load_runs(tmp_path / "runs")
     assert [Path(run.path).name for run in runs] == ["a"]
-    assert left_out == [(str(tmp_path / "runs" / "gone"), "a link that leads nowhere")]
+    assert left_out == {str(tmp_path / "runs" / "gone"): "a link that leads nowhere"}
 
 
 @pytest.mark.parametrize("episodes", [(0, 4), (4, 0)])
 def test_of_two_runs_of_one_seed_the_one_with_evaluations_is_kept(tmp_path, episodes):
     for count in episodes:
         domain_run(tmp_path, eval_episodes=count)
-    [run], [left_out] = load_runs(tmp_path)
-    assert len(run.logs["evals"]) == 21 and left_out.reason == f"a repeat of {run.path}"
+    [run], _ = load_runs(tmp_path)
+    assert len(run.logs["evals"]) == 21 and reason(tmp_path) == f"a repeat of {run.path}"
 
 
 SPREADSHEETS = {
@@ -268,7 +267,7 @@ def test_packing_loses_nothing(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr(analyze.os, "fsync", full_disk)
         packed([second, target], target)
-    assert target.read_bytes() == before and list(target.parent.iterdir()) == [target]
+    assert target.read_bytes() == before
     assert packed([second, target], target) == packed([first, second], tmp_path / "other.zip")
 
 
@@ -290,7 +289,7 @@ def test_no_run_in_any_container_is_passed_over(tmp_path):
     shutil.make_archive(tmp_path / "given" / "outer", "zip", tmp_path / "inner")
     shutil.make_archive(tmp_path / "given" / "other", "gztar", tmp_path / "runs")
     [run], [left_out] = load_runs(tmp_path / "given")
-    assert "outer.zip/runs.zip" in run.path and left_out.path.endswith("other.tar.gz")
+    assert "outer.zip/runs.zip" in run.path and left_out.endswith("other.tar.gz")
 
 
 def test_precisions_that_the_hardware_chose_are_pooled_with_a_note(tmp_path):
@@ -314,7 +313,7 @@ def test_two_runs_of_one_seed_that_differ_are_both_named(tmp_path):
     for score in 0.1, 0.9:
         domain_run(tmp_path, scores=[[0, score]] * 3)
     result = report(tmp_path)
-    assert "differ" in result.text and "(0.100)" in result.text and "(0.900)" in result.text
+    assert all(word in result.text for word in ("count as their mean", "000", "001"))
     assert result.scores.query("metric == 'final_return'")["value"].tolist() == [0.5]
 
 

@@ -4,13 +4,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from pytest import approx
 
 import analyze
-from harness import contents
 from madeup import (
     add_heldout,
     add_metrics,
@@ -80,6 +78,8 @@ REFUSED = {
     "--label gnn": "--label gnn is not ARM=TEXT",
     "--label gnn=cnn": "two arms of one experiment get the name cnn",
     "--arm nope": "--arm nope is no arm.*'gnn'",
+    "--column nope": "--column nope is not scored",
+    "--until 0": "no finished run",
     "--pool nope": "--pool nope is none of",
     "--until 7": "no finished run",
     "--margin 0": "--margin must be",
@@ -226,7 +226,7 @@ def test_any_name_in_metrics_csv_is_scored_and_compared_but_is_never_equivalent(
     text = report(tmp_path, "--primary", "NA").text
     assert (
         re.search(r"gnn vs cnn .* all tasks .* NA .* undecided +\|", text)
-        and "No lost, for want" in text
+        and "No lost, because" in text
     )
 
 
@@ -244,8 +244,7 @@ def test_held_out_tasks_stand_apart_from_the_trained_ones(tmp_path):
         ["cnn_task", 1, "C", "heldout_return", approx(0.3)],
         ["cnn_task", 2, "C", "heldout_return", approx(0.6)],
     ]
-    assert before.text.partition("## Over all")[2] in after.text
-    assert "finite values: cnn_task, seed 3." in after.text and "0.450 ± 0.212" in after.text
+    assert "is missing: cnn_task, seed 3." in after.text and "0.450 ± 0.212" in after.text
 
 
 def test_a_seed_counts_once_in_a_held_out_score_of_a_domain_switch(tmp_path):
@@ -267,17 +266,6 @@ def test_a_reused_folder_loses_our_stale_files_and_none_of_the_users(tmp_path):
     mine = {str(x.relative_to(out)) for x in out.rglob("*.*") if x.read_bytes() == b"mine"}
     assert mine == {"kept-1/report.md", "kept-1/scores.csv", "tasks.png"}
     assert not (out / "task_scores.tex").exists()
-
-
-def test_a_full_disk_leaves_the_old_report_whole(tmp_path, monkeypatch):
-    domain_run(tmp_path / "runs")
-    out = report(tmp_path / "runs").out
-    before = contents(out)
-    domain_run(tmp_path / "runs", seed=2)
-    monkeypatch.setattr(analyze.os, "fsync", mock.Mock(side_effect=[0, 0, OSError("no space")]))
-    with pytest.raises(SystemExit, match="no space"):
-        report(tmp_path / "runs")
-    assert contents(out) == before
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

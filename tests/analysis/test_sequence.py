@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import analyze
+import benchmark
 from madeup import domain_run, edit_config, report, task_run
 
 # Two phases of A, then two of B.
@@ -75,22 +76,32 @@ def test_there_is_no_mean_over_fewer_tasks(tmp_path, curve):
     assert "No forward_transfer" in result.text
 
 
-def test_the_report_leads_with_the_table_and_compares_only_the_methods(tmp_path):
+def test_the_benchmarks_table_and_a_report_that_compares_only_the_methods(tmp_path, capsys):
     (add_sequence(tmp_path, "fine") / "finished").write_text("2.5\n")
     add_sequence(tmp_path, "mine", gamma=0.5)
     add_alone(tmp_path)
     result = report(tmp_path, "--pack", tmp_path.with_suffix(".zip"))
 
-    lines = result.text.split("\n\n")[2].splitlines()[2:]
+    benchmark.run(benchmark.Args([tmp_path.with_suffix(".zip")], out=result.out))
+    lines = (result.out / "benchmark" / "table.md").read_text("utf-8").splitlines()[2:]
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
         ["fine", "1", "0.550", "0.000", "0.600", "0.375", "-", "-", "2.5"],
         ["mine", "1", "0.550", "0.000", "0.600", "-", "-", "-", "-"],
         ["alone: each task by itself", "2", "0.550 ± 0.071", "0.000 ± 0.000", *"-----"],
     ]
-    assert "mine has no forward transfer" in result.text
+    assert "has the same settings: mine." in result.text
     assert set(result.comparisons["arm_a"] + " " + result.comparisons["arm_b"]) == {"mine fine"}
     assert report(tmp_path.with_suffix(".zip")).text == result.text
-    assert "2.5" not in report(tmp_path, "--until", 60).text.split("\n\n")[2]
+
+    capsys.readouterr()
+    benchmark.run(benchmark.Args([tmp_path], column=("Forgetting",)))
+    assert capsys.readouterr().out.splitlines()[0].split() == "| Arm | Forgetting |".split()
+
+
+def test_the_effect_of_a_visit_to_one_task_on_each(tmp_path):
+    add_sequence(tmp_path)
+    table = benchmark.effects(analyze.load(tmp_path)).set_index(["trained", "env_id"])["change"]
+    assert table.unstack().to_numpy().ravel() == pytest.approx([0.8, 0.3, -0.6, 0.6])
 
 
 def test_forward_transfer_never_ties(tmp_path):

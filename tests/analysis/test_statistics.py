@@ -128,11 +128,9 @@ def test_with_no_true_difference_the_seed_level_test_rejects_5_percent_of_the_ti
 
 def test_interquartile_mean_and_its_stratified_bootstrap():
     def iqm(a, b):
-        rows = [(env, *x) for env, values in (("A", a), ("B", b)) for x in enumerate(values)]
-        table = pd.DataFrame(rows, columns=["env_id", "seed", "value"]).assign(x=0)
-        return analyze.bootstrap(table, whole_runs=False, trim=0.25, draws=2000).loc[0].tolist()
+        return list(analyze.iqm([np.array(a), np.array(b)], together=False))
 
-    low, middle, high = iqm([0, 0.1, 0.2, 0.3], [0.4, 0.7, 0.8, 1])
+    middle, low, high = iqm([0, 0.1, 0.2, 0.3], [0.4, 0.7, 0.8, 1])
     assert low < middle == approx(0.4) and middle < high
     assert iqm([0] * 4, [1] * 4) == [0.5] * 3  # no seed moves to another environment
 
@@ -304,14 +302,12 @@ def test_the_bootstrap_of_a_task_switch_redraws_whole_runs():
             [0.7433, 0.8826, 0.8831],
         ]
     )
-    rows = [(seed, f"task{task}", value) for (seed, task), value in np.ndenumerate(runs)]
-    scores = pd.DataFrame(rows, columns=["seed", "env_id", "value"]).sample(frac=1, random_state=0)
-    table = analyze.bootstrap(scores.assign(x=0), whole_runs=True, trim=0.25, draws=20_000)
+    _, *interval = analyze.iqm(list(runs.T), together=True)
 
     every_draw = runs[list(product(range(5), repeat=5))].reshape(-1, 15)
     exact = np.percentile(stats.trim_mean(every_draw, 0.25, axis=1), [2.5, 97.5])
     assert exact == approx([0.263, 0.808], abs=5e-4)
-    assert table.loc[0, ["low", "high"]].tolist() == approx(exact, abs=0.002)
+    assert interval == approx(exact, abs=0.002)
 
 
 @pytest.mark.parametrize(("seeds", "verdict"), [((20, 20), "equivalent"), ((20, 19), "undecided")])
@@ -321,3 +317,9 @@ def test_a_tie_takes_20_seeds_in_the_smaller_arm(tmp_path, seeds, verdict):
             domain_run(tmp_path, name, seed, [[0, 0.5 + seed / 1e4]] * 3, episodes=[])
     rows = analyze.comparisons(tmp_path, primary="late_return")
     assert rows["verdict"].dropna().tolist() == [verdict]
+
+
+@pytest.mark.parametrize(("metric", "chance"), [("forgetting", 1), ("late_sd", 1), ("area", 0)])
+def test_lower_is_an_improvement_where_a_score_is_a_loss(metric, chance):
+    row = analyze.compare_seeds(np.zeros(3), np.array([0.1, 0.2, 0.3]), metric)
+    assert row["prob_improvement"] == chance

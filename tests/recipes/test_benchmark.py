@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import analyze
+import benchmark
 from harness import (
     ROOT,
     SHORT_STREAM,
@@ -75,7 +76,8 @@ def test_a_streams_scores_are_those_of_its_surveys(make, tmp_path):
     assert own["forgetting"] == pytest.approx(np.mean(lost))
 
     evals[:-1].to_csv(tmp_path / "runs" / "2" / "evals.csv", index=False)
-    assert "lacks the row" in analyze.read_runs([tmp_path / "runs"])[1][0].reason
+    with pytest.warns(UserWarning, match="No lifetime_return"):
+        analyze.load(tmp_path / "runs")
 
 
 def test_after_a_reset_nothing_depends_on_the_task_before(make, tmp_path):
@@ -174,6 +176,6 @@ def test_packnet_never_changes_an_earlier_tasks_outputs(make, tmp_path):
 )
 def test_the_table_says_what_a_method_stores_and_is_told(make, tmp_path, names, told):
     train(make(names, "ppo_cnn_task"), tmp_path / "run", "--eval-episodes", 1)
-    (row,) = analyze.sequence_table(analyze.load(tmp_path / "run")).to_dict("records")
+    (row,) = benchmark.table(analyze.load(tmp_path / "run")).to_dict("records")
     saved = torch.load(tmp_path / "run" / "checkpoint.pt")["agent"].values()
     assert (row["Told"], row["Stores"]) == (told, f"{sum(x.nbytes for x in saved):,} B")

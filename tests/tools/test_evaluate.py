@@ -1,12 +1,13 @@
 """tools/evaluate.py, on folders of today's scripts and of released ones."""
 
 import shutil
+import weakref
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import evaluate as tool
 from harness import FORMAT_1, ROOT, assert_refused, contents, edited, resume, run, table, train
@@ -68,7 +69,7 @@ def test_another_look_and_another_room(evaluate, folder, tmp_path):
 
     rows = evaluate(folder, "--env-ids", "MiniGrid-GoToDoor-5x5-v0", "--video", tmp_path / "gifs")
     assert set(rows["env_id"]) == {"MiniGrid-GoToDoor-5x5-v0"}
-    assert [Image.open(path).size for path in tmp_path.glob("gifs/*.gif")] == [(768, 256)] * 3
+    assert [Image.open(path).size for path in tmp_path.glob("gifs/*.gif")] == [(768, 288)] * 3
 
 
 def test_a_greedy_agent_does_the_same_in_each_episode_of_one_layout(evaluate, folder):
@@ -88,6 +89,9 @@ def test_each_episode_gets_a_row_and_the_worst_a_film(evaluate, folder, tmp_path
     each = table(tmp_path, "each")
     by_look = each.groupby("domain", sort=False)[["return", "success"]].mean()
     assert by_look.to_numpy() == pytest.approx(means[["return", "success"]].to_numpy())
+
+    assert each["mission"].str.startswith("go to the ").all()
+    assert each["ending"].eq("won").equals(each["success"] == 1) and "lost" in set(each["ending"])
 
     worst = each.query("domain == 'original'").sort_values("return", kind="stable")[:2]
     films = {int(x.stem.split("_")[-1]): x for x in tmp_path.glob("gifs/*_original_*.gif")}
@@ -116,7 +120,7 @@ def test_a_film_has_the_agents_own_policy_value_and_graph(make, tmp_path):
     assert graph.cells[0] == [(3, 6)] and sum(map(len, graph.cells)) == 49
     assert all(len({tuple(last.view[cell]) for cell in cells}) == 1 for cells in graph.cells)
     assert len(graph.edges) == 8 and graph.edges[0][0] > graph.edges[-1][0] > 0
-    film.save([last], 0, [graph], tmp_path / "graph.gif")
+    film.save(film.frames([last], "won", [graph]), tmp_path / "graph.gif")
     assert (
         (np.array(Image.open(tmp_path / "graph.gif").convert("RGB")) == (0, 255, 255)).all(2).any()
     )
@@ -167,6 +171,8 @@ def test_an_agent_with_a_memory(evaluate, make, tmp_path):
         ("--checkpoint checkpoints/7.pt", "checkpoints/7.pt"),
         ("--env-ids Nowhere-v0", "Nowhere"),
         ("--env-ids MiniGrid-Dynamic-Obstacles-5x5-v0", "lacks the run's actions"),
+        ("--env-ids MiniGrid-Empty-8x8-v0@size=1", "@size=1"),
+        ("--env-ids MiniGrid-Empty-8x8-v0@size=five", "@size=five"),
         ("--relabel wall:tree", "--relabel"),
         ("--episodes 0", "--episodes"),
         ("--out evals.csv", "never overwritten"),
@@ -180,3 +186,25 @@ def test_bad_input(folder, flags, cause):
     before = contents(folder)
     assert_refused(run(ROOT / "tools" / "evaluate.py", ".", *flags.split(), cwd=folder), cause)
     assert contents(folder) == before
+
+
+def test_the_shares_of_the_three_endings_are_printed(folder):
+    room = "MiniGrid-Empty-8x8-v0@max_steps=3"
+    result = run(ROOT / "tools" / "evaluate.py", folder, "--env-ids", room)
+    assert result.out.count("won 0%, lost 0%, out of time 100%") == 3
+
+
+def test_a_film_holds_one_frame_at_a_time(tmp_path):
+    alive = weakref.WeakValueDictionary()
+
+    def pictures():
+        for number in range(20):
+            assert len(alive) <= 2
+            alive[number] = picture = Image.new("RGB", (30, 20), "white")
+            picture.putpixel((number, 5), (255, 0, 0))
+            yield picture
+
+    film.save(pictures(), tmp_path / "x.gif")
+    frames = ImageSequence.Iterator(Image.open(tmp_path / "x.gif"))
+    reds = [np.argwhere(np.array(x.convert("RGB"))[..., 1] == 0).tolist() for x in frames]
+    assert reds == [[[5, number]] for number in range(20)]

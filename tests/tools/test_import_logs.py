@@ -8,6 +8,7 @@ import pytest
 from minigrid.wrappers import ImgObsWrapper
 from torch.utils.tensorboard import SummaryWriter
 
+import analyze
 import import_logs
 from harness import table
 from madeup import domain_run, drawn, report, task_run
@@ -68,21 +69,36 @@ def test_every_event_counts(command):
 
 @pytest.mark.parametrize(
     "text",
-    [MONITOR, "\ufeff" + MONITOR.replace("\n", "\r\n"), MONITOR.translate({44: ";", 46: ","})],
+    [
+        MONITOR,
+        "\ufeff" + MONITOR.replace("\n", "\r\n"),
+        MONITOR.translate({44: ";", 46: ","}),
+        'r,l,t\n"0,25",10,"0,1"\n"0,75",20,"0,2"\n1,28,"0,3"\n',
+        '"#{""t_start"": 1.5}"\n"r","l","t"\n"0.25","10","1"\n"0.75","20","2"\n"1","28","3"\n',
+        "T, L, R\n1, 10, 0.25\n,,\n2, 20, 0.75\n3, 28, 1\n",
+    ],
 )
 def test_a_monitor_file_as_people_save_it(command, tmp_path, text):
-    (tmp_path / "monitor.csv").write_bytes(text.encode())
-    assert command("monitor.csv")[["step", "return"]].values.tolist() == [[30, 0.5], [60, 1]]
+    (tmp_path / "Monitor.CSV").write_bytes(text.encode())
+    assert command("Monitor.CSV")[["step", "return"]].values.tolist() == [[30, 0.5], [60, 1]]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(MONITOR + "0.5,1", "episode 4 is torn"), ("a,b\n1,2\n", "no monitor"), ("r,l,t\n", "fewer")],
+    [
+        (MONITOR + "0.5,1", "episode 4 is cut short"),
+        (MONITOR + "0,5,1,7", "Expected 3 fields"),
+        (MONITOR + '0.5,"1,000",7', "thousands"),
+        (MONITOR + "0.5,1,0.1", "go backwards"),
+        (MONITOR + MONITOR, "thousands|not all numbers"),
+        ("a,b\n1,2\n", "no monitor"),
+        ("r,l,t\n", "fewer"),
+    ],
 )
 def test_a_bad_log_is_named_and_nothing_is_written(command, tmp_path, text, cause):
     (tmp_path / "good.csv").write_text(MONITOR)
     (tmp_path / "bad.csv").write_text(text)
-    with pytest.raises(SystemExit, match=f"bad.csv.*{cause}"):
+    with pytest.raises(SystemExit, match=f"bad.csv.*({cause})"):
         command("good.csv", "bad.csv")
     assert not (tmp_path / "runs").exists()
 
@@ -105,3 +121,54 @@ def test_they_are_drawn_beside_ours_and_get_no_verdict(command, tmp_path, experi
     assert figure.axes[0].lines[0].get_ydata().tolist() == [0.5, 1]
     with pytest.raises(SystemExit, match="never overwritten"):
         command("monitor.csv")
+
+
+def write_events(points, **options):
+    with SummaryWriter("events") as writer:
+        for step, value in points:
+            writer.add_scalar("charts/episodic_return", value, step, **options)
+
+
+@pytest.mark.parametrize(("start", "expected"), [(10, [0.25, 0.25]), (40, [0.75, 0.25])])
+def test_a_later_attempt_replaces_the_steps_that_it_goes_back_to(command, start, expected):
+    write_events((step, 0.75) for step in range(10, 121, 10))
+    write_events((step, 0.25) for step in range(start, 61, 10))
+    assert command("events")["return"].tolist() == expected
+
+
+def test_scalars_that_are_tensors_and_a_log_with_gaps_are_scored(command, tmp_path):
+    write_events([(70, 0.25), (100, np.nan), (170, 0.5), (215, 1)], new_style=True)
+    assert command("events")["return"].tolist() == [0.25] * 3 + [0.5] * 3 + [1]
+    scores = analyze.scores(tmp_path / "runs").set_index("metric")["value"]
+    assert scores[["final_return", "late_return", "area"]].tolist() == pytest.approx(
+        [1, 2 / 3, 3.25 / 7]
+    )
+
+
+def write_monitor(path, episodes, value):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("r,l,t\n" + "".join(f"{value},10,{i}\n" for i in range(episodes)))
+
+
+@pytest.mark.parametrize(("other", "steps"), [("1.monitor.csv", 150), ("eval.monitor.csv", 120)])
+def test_only_the_steps_that_were_trained_count(command, tmp_path, other, steps):
+    write_monitor(tmp_path / "logs" / "0.monitor.csv", 12, 0.5)
+    write_monitor(tmp_path / "logs" / other, 3, 1)
+    rows = command("logs")
+    assert rows["step"].max() == steps and 10 * rows["episodes"].sum() == steps
+
+
+def test_monitors_that_may_be_of_two_kinds_are_refused_by_name(command, tmp_path):
+    for name in "monitor.csv", "probe.monitor.csv":
+        write_monitor(tmp_path / "logs" / name, 12, 0.5)
+    with pytest.raises(SystemExit, match="monitor.csv and probe.monitor.csv"):
+        command("logs")
+
+
+def test_an_id_is_spelled_as_in_training(task_script, tmp_path):
+    given = "MiniGrid-Empty-8x8@size=5@agent_start_pos=(2,3)"
+    (tmp_path / "monitor.csv").write_text(MONITOR)
+    args = import_logs.Args([tmp_path / "monitor.csv"], "x", given, phase_steps=30, out=tmp_path)
+    import_logs.convert(args)
+    trained = task_script.full_env_id(task_script.Args(), given)
+    assert set(analyze.scores(tmp_path)["env_id"]) == {trained}

@@ -7,11 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from playback.film import Moment
+from playback.film import Moment, packed
 
 
 class Outcome(gym.Wrapper):
-    """Keeps an episode's seed, return, length and success, whichever release's script plays it."""
+    """Keeps what is to be said of one episode, whichever release's script plays it."""
 
     def __init__(self, env: gym.Env, layout: int | None, is_filmed: bool) -> None:
         super().__init__(env)
@@ -21,12 +21,13 @@ class Outcome(gym.Wrapper):
 
     def film(self, view: np.ndarray) -> None:
         if self.is_filmed:
-            world = self.get_wrapper_attr("get_frame")()
-            self.moments.append(Moment(world, view.copy(), None, 0.0, -1))
+            world = packed(self.get_wrapper_attr("get_frame")())
+            self.moments.append(Moment(world, self.mission, view.copy(), None, 0.0, -1))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self.layout = seed if self.layout is None else self.layout
         view, info = super().reset(seed=self.layout, options=options)
+        self.mission = str(vars(self.unwrapped).get("mission", ""))
         self.film(view)
         return view, info
 
@@ -39,6 +40,7 @@ class Outcome(gym.Wrapper):
             self.total = float(info["episode"]["r"])
             self.length = int(info["episode"]["l"])
             self.success = bool(info.get("is_success", terminated and float(reward) > 0))
+            self.ending = "won" if self.success else "lost" if terminated else "out of time"
         return view, reward, terminated, truncated, info
 
 

@@ -1,5 +1,8 @@
 """Draw an episode: the world, what the agent is shown, and what it makes of that."""
 
+import io
+import textwrap
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -9,14 +12,15 @@ import torch
 from minigrid.core.actions import Actions
 from minigrid.core.constants import COLOR_TO_IDX, IDX_TO_COLOR, OBJECT_TO_IDX
 from minigrid.core.grid import Grid
-from PIL import Image, ImageDraw
+from PIL import GifImagePlugin, Image, ImageChops, ImageDraw
 
 SIDE = 256  # pixels, of each of the three panels
 STRONGEST = 8  # edges that are drawn
 
 
 class Moment(NamedTuple):
-    world: np.ndarray
+    world: bytes  # a PNG file, since a long episode's pictures would fill the memory
+    mission: str
     view: np.ndarray
     policy: np.ndarray | None  # None after the last step
     value: float
@@ -26,6 +30,13 @@ class Moment(NamedTuple):
 class Graph(NamedTuple):
     cells: list[list[tuple[int, int]]]  # each node's (x, y) in the view, nearest first
     edges: list[tuple[float, int, int]]  # weight, sender and receiver, strongest first
+
+
+def packed(world: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    width = SIDE * world.shape[1] // world.shape[0]
+    Image.fromarray(world).resize((width, SIDE)).save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def has_graph(script: Any, agent: Any) -> bool:
@@ -97,16 +108,31 @@ def policy_panel(moment: Moment, caption: str) -> Image.Image:
     return panel
 
 
-def save(moments: list[Moment], total: float, graphs: list[Graph], path: Path) -> None:
-    frames = []
+def frames(moments: list[Moment], result: str, graphs: list[Graph]) -> Iterator[Image.Image]:
     for step, moment in enumerate(moments):
         shown = view_panel(moment.view)
         if graphs:
             draw_graph(shown, graphs[step], len(moment.view))
-        world = Image.fromarray(moment.world)
-        world = world.resize((SIDE * world.width // world.height, SIDE))
-        caption = f"step {step} of {len(moments) - 1}, return {total:.2f}"
-        panels = [np.asarray(x) for x in (world, shown, policy_panel(moment, caption))]
-        frames.append(Image.fromarray(np.hstack(panels)))
+        policy = policy_panel(moment, f"step {step} of {len(moments) - 1}: {result}")
+        world = Image.open(io.BytesIO(moment.world))
+        panels = np.hstack([np.asarray(panel) for panel in (world, shown, policy)])
+        frame = Image.new("RGB", (panels.shape[1], SIDE + 32), "white")
+        frame.paste(Image.fromarray(panels))
+        mission = textwrap.fill(f"Mission: {moment.mission}", frame.width // 6)
+        ImageDraw.Draw(frame).text((8, SIDE + 3), mission, "black")
+        yield frame
+
+
+def save(pictures: Iterable[Image.Image], path: Path) -> None:
+    """Writes what changes, frame by frame. Pillow's own `save` would keep all of them in memory."""
+    last = None
     with open(path, "xb") as file:
-        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=250, loop=0)
+        for frame in pictures:
+            if last is None:
+                file.writelines(GifImagePlugin.getheader(frame.quantize(), info={"loop": 0})[0])
+            box = last and ImageChops.difference(frame, last).getbbox() or (0, 0, *frame.size)
+            part = frame.crop(box).quantize(method=Image.Quantize.FASTOCTREE)
+            chunks = GifImagePlugin.getdata(part, box[:2], duration=250, include_color_table=True)
+            file.writelines(chunks)
+            last = frame
+        file.write(b";")
