@@ -654,23 +654,23 @@ COMPARISON_COLUMNS = """arm_a arm_b env_id metric n_a n_b difference ci_low ci_h
 
 
 def arm_pairs(runs: list[Run], baselines: Sequence[str]) -> list[Pair]:
-    """Each arm with each baseline of its experiment. Arms on one task meet only each other."""
+    """Each arm with each baseline of its experiment. Two references are not compared."""
     arms = [members[0] for members in arms_of(runs)]
     chosen = set()
     for name in baselines:
         named = [run for run in arms if name in (run.name, run.arm)]
         named = named or [run for run in arms if name == run.settings["exp_name"]]
         if not named or len(named) > len({run.experiment for run in named}):
-            known = [run.name for run in named or arms]
-            raise ValueError(f"--baseline {name} must name one of the arms {known}")
+            raise ValueError(f"--baseline {name} must be one of {[x.name for x in named or arms]}")
         chosen |= {run.name for run in named}
 
+    references = {own[0].name for run in runs for own in run.references.values()}
     pairs = []
     for own in grouped(arms, lambda run: (run.experiment, run.only_task)).values():
         judged = [run for run in own if not all(x.is_beside for x in run.peers)]
         own.sort(key=lambda x: (x.name != "fine-tuning", x.is_imported, x in judged))
         for b in [run for run in own if run.name in chosen] or own[:1]:
-            pairs += [(a, b) for a in judged if a is not b]
+            pairs += [(a, b) for a in judged if a is not b and {a.name, b.name} - references]
     return pairs
 
 

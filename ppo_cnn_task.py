@@ -678,11 +678,11 @@ def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
 def record_videos(args: Args, agent: Agent) -> None:
     for env_id, domain in conditions(args):
         film: Any = gym.wrappers.RenderCollection(make_eval_env(args, env_id, domain))
-        film.unwrapped.tile_size = max(4, 192 // film.unwrapped.width)  # frames fill memory fast
+        film.unwrapped.tile_size = max(4, 160 // film.unwrapped.width)  # frames fill memory fast
         play(agent, [film], args.seed)
-        first, *others = map(Image.fromarray, film.frame_list)
+        frames = map(Image.fromarray, film.frame_list)
         path = Path(args.run_dir, re.sub(r"[^\w.-]", "_", f"{env_id}_{domain}.gif"))
-        first.save(path, save_all=True, append_images=others, duration=200, loop=0)
+        next(frames).save(path, save_all=True, append_images=frames, duration=200, loop=0)
 
 
 # ==== Fingerprint =================================================================================
@@ -730,7 +730,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"plain 6134e516"  # of this file as released. If edited, it needs --resume-edited
+CHECKSUM = b"plain 2745a318"  # of this file as released. If edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"

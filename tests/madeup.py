@@ -52,7 +52,7 @@ def write(root, name, seed, experiment, scores, episodes, flags, script):
     if episodes is None:
         rng = np.random.default_rng([seed, *name.encode()])
         domains = 2 if experiment == "domain" else 1
-        episodes = [(step, rng.integers(domains), rng.random()) for step in range(2, total, 3)]
+        episodes = [(x, rng.integers(domains), rng.random(), 10) for x in range(2, total, 3)]
     config |= {"args": args, "episodes": len(episodes)}
     (folder / "config.json").write_text(json.dumps(config))
     write_episodes(folder / "episodes.csv", episodes, phase_steps)

@@ -79,7 +79,7 @@ def read_monitors(paths: list[Path]) -> DataFrame:
         try:
             copies.append(read_monitor(path))
         except ValueError as error:
-            raise ValueError(f"{path.name}: {error}".strip()) from error
+            raise ValueError(f"{path.name}: {error}" if len(paths) > 1 else error) from error
 
     episodes = pd.concat(copies, ignore_index=True)
     if np.ptp([copy["length"].sum() for copy in copies]) <= episodes["length"].max():

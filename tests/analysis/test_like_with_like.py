@@ -57,7 +57,7 @@ def test_an_arm_that_stopped_early_is_shown_with_its_steps_and_tasks(tmp_path):
     add_arm(tmp_path, "alone", {"A": RISING["A"][:3]})
     result = report(tmp_path)
     rows = [x.replace(" ", "") for x in result.text.splitlines() if x.startswith("| all tasks")]
-    assert "|short|120|2|" in rows[0] and "|whole|180|3|" in rows[1]  # the higher comes first
+    assert "|whole|180|3|" in rows[0] and "|short|120|2|" in rows[1]
     assert set(result.scores.query("arm == 'short'")["env_id"]) == {"A", "B", "all"}
     assert not verdicts(result)
 

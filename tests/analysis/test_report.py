@@ -72,7 +72,7 @@ def test_baselines(study):
 
 
 REFUSED = {
-    "--baseline nope": "--baseline nope must name one.*'gnn'",
+    "--baseline nope": "--baseline nope must be one.*'gnn'",
     "--primary nope": "--primary nope is not scored.*'late_return'",
     "--label nope=A": "--label nope=A is not ARM=TEXT.*'gnn'",
     "--label gnn": "--label gnn is not ARM=TEXT",

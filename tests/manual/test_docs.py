@@ -13,8 +13,10 @@ import tyro
 
 import analyze
 import recipe
-from harness import NAMES, ROOT, load, run
+from harness import NAMES, ROOT, edited, load, run, tiny
 from madeup import domain_run, report, task_run
+from samples import random_views
+from studies import launcher
 
 PAGES = [
     *sorted(ROOT.glob("*.md")),
@@ -129,21 +131,41 @@ def test_the_example_that_probes_an_encoder(tmp_path, monkeypatch):
     assert names["agent"].actor(names["codes"]).equal(names["logits"])
 
 
-def test_the_walk_from_a_copy_to_a_comparison(tmp_path):
+def test_the_edit_of_an_encoder(tmp_path):
     old, new = (line[1:] for line in block("modify.md", "diff").splitlines())
-    (tmp_path / "my_idea.py").write_text((ROOT / "ppo_gnn_task.py").read_text().replace(old, new))
-    for path in tmp_path / "my_idea.py", ROOT / "ppo_gnn_task.py":
-        flags = "--num-envs 2 --phase-steps 16 --total-timesteps 48 --eval-episodes 1".split()
-        assert run(path, *flags, "--run-dir", tmp_path / "runs" / path.stem).code == 0
-    assert (
-        len(
-            load(tmp_path / "my_idea.py")
-            .load_agent(tmp_path / "runs" / "my_idea")
-            .encoder.graph_layers
-        )
-        == 3
-    )
-    assert "my_idea vs ppo_gnn_task" in report(tmp_path / "runs", "--baseline", "ppo_gnn_task").text
+    mine = load(edited("ppo_gnn_task", tmp_path / "my_idea.py", (old, new)))
+    agent = mine.Agent(mine.Args())
+    assert len(agent.encoder.graph_layers) == 3
+    assert agent(random_views(mine, count=2))[0].shape == (2, 7)
+
+
+def test_the_tutorial_on_a_tiny_budget(tmp_path, monkeypatch):
+    commands = "".join(re.findall(r"```bash\n(.*?)```", page("tutorial.md"), re.DOTALL))
+    _make, _source, copy, *sweeps, analysis, film = map(shlex.split, commands.splitlines())
+    assert "ppo_gnn_domain.py --seed 3\n" in (ROOT / "Makefile").read_text()
+    change = [line[1:] for line in block("tutorial.md", "diff").splitlines()]
+    edited(Path(copy[1]).stem, tmp_path / copy[2], change)
+    shutil.copy(ROOT / copy[1], tmp_path)
+
+    command = launcher(tmp_path, monkeypatch)
+    for _, _, *words in sweeps:
+        line = shlex.join([*words, *tiny("domain")[2:], "--total-timesteps", "64"])
+        assert command(line.replace("--seeds 1-3", "--seeds 1")) == 0
+    printed = run(ROOT / analysis[1], *analysis[2:], cwd=tmp_path).out
+    for words in (
+        "| my_idea vs ppo_gnn_domain | GoToDoor-5x5 | late return |",
+        "(True against False)",
+    ):
+        assert words in printed and words in page("tutorial.md")
+
+    (folder,) = tmp_path.glob(film[2])
+    assert run(ROOT / film[1], folder, *film[3:], cwd=tmp_path).out.count("out of time") == 3
+    assert len(list(tmp_path.glob("gifs/*.gif"))) == 3
+
+
+def test_the_manual_keeps_to_its_length():
+    manual = [path for path in PAGES if path.name not in ("CHANGELOG.md", "CONTRIBUTING.md")]
+    assert sum(len(path.read_text(encoding="utf-8").split()) for path in manual) <= 11_000
 
 
 def test_the_notebook_example(monkeypatch):

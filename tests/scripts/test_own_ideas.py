@@ -127,7 +127,7 @@ def test_the_manuals_environment_is_resumed_filmed_loaded_and_reported(script, m
     result = resume(cut / mine.name, cut, "--capture-video", "--resume-edited", cwd=tmp_path)
     assert result.code == 0 and not warnings_of(result)
     assert_same_run(cut, whole)
-    assert Image.open(cut / "my_envs_MyRoom-v0_original.gif").size == (192, 192)
+    assert Image.open(cut / "my_envs_MyRoom-v0_original.gif").size == (156, 156)
     assert ROOM in set(report(tmp_path / "runs").scores["env_id"])
 
     program = f"import {mine.stem} as ppo; print(type(ppo.load_agent('runs/cut')).__name__)"
