@@ -590,8 +590,7 @@ def device_and_precision(args: Args) -> tuple[str, str]:
         native = not torch.version.hip and torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # torch can tell from version 2.11 on
         native = vars(torch.cpu).get("get_capabilities", dict)().get("avx512_bf16", False)
-    best = "bf16" if native else "fp32"
-    return device, best if args.precision == "auto" else args.precision
+    return device, args.precision.replace("auto", "bf16" if native else "fp32")
 
 
 # ==== Evaluation ==================================================================================
@@ -675,6 +674,7 @@ def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
         run.writer.add_scalar(f"metrics/{name}", value, run.step)
 
 
+@torch.autocast("cpu", enabled=False)  # bf16 weights are then made once, which spares the memory
 def record_videos(args: Args, agent: Agent) -> None:
     for env_id, domain in conditions(args):
         film: Any = gym.wrappers.RenderCollection(make_eval_env(args, env_id, domain))
@@ -730,7 +730,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"plain 2745a318"  # of this file as released. If edited, it needs --resume-edited
+CHECKSUM = b"plain 97be2693"  # of this file as released. If edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"

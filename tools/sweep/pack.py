@@ -30,7 +30,7 @@ def add_finished(pack: Path, jobs: list[Job]) -> None:
     names = held(pack)
     folders = [job.run_dir for job in jobs if job.finished and job.run_dir.name not in names]
     runs, left_out = analyze.read_runs(folders)
-    for path, reason in left_out:
+    for path, reason in left_out.items():
         print(f"warning: could not add {path} to {pack}: {reason}", flush=True)
     if not runs:
         return
