@@ -44,7 +44,8 @@ def block(name, language):
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_no_text_after_a_table_is_rendered_as_its_row(path):
-    assert not re.findall(r"(?m)^\|.*\n([^|\n].*)", path.read_text(encoding="utf-8"))
+    prose = re.sub(r"(?s)```.*?```", "", path.read_text(encoding="utf-8"))
+    assert not re.findall(r"(?m)^\|.*\n([^|\n].*)", prose)
 
 
 class Parsed(Exception):
