@@ -29,6 +29,7 @@ lint: .venv/requirements-dev.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python dev/sync.py --check
+	$(BIN)/python dev/examples.py --check
 	@test $$(wc -l < analyze.py) -le 1500 || { echo 'error: analyze.py has more than 1,500 lines'; exit 1; }
 
 install: .venv/requirements.done

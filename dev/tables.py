@@ -8,7 +8,7 @@ from pandas import DataFrame, Series
 
 import analyze
 import benchmark
-from sweep.suites import PARTS, PARTS_STEPS, ROOMS, ZOO
+from sweep.suites import MAP, PARTS, PARTS_STEPS, ROOMS, ZOO, Task
 from sweep.tiers import METHODS
 
 
@@ -18,21 +18,20 @@ def median_and_range(values: Series) -> str:
     return f"{values.median():.3f} ({values.min():.2f}-{values.max():.2f})"
 
 
-def steps_to_target(run: analyze.Run) -> float:
+def steps_to_target(run: analyze.Run, task: Task) -> float:
     """Those of its first evaluation that reaches the target, or infinity."""
-    task = ZOO[run.name]
     evals = run.logs["evals"]
     return min([math.inf, *evals["step"][evals[task.measure] >= task.target]])
 
 
-def zoo(results: Path) -> DataFrame:
+def zoo(results: Path, suite: str = "zoo", tasks: dict[str, Task] = ZOO) -> DataFrame:
     """A run's minutes are shared out evenly over its steps."""
-    arms = analyze.grouped(analyze.load(results / "zoo" / "runs.zip"), lambda run: run.name)
+    arms = analyze.grouped(analyze.load(results / suite / "runs.zip"), lambda run: run.name)
     rows = []
-    for label, task in ZOO.items():
+    for label, task in tasks.items():
         runs = arms[label]
         last = Series([run.logs["evals"][task.measure].iloc[-1] for run in runs])
-        steps = Series(map(steps_to_target, runs))
+        steps = Series([steps_to_target(run, task) for run in runs])
         minutes = (
             steps / task.steps * Series([float(run.slim["finished"] or "nan") for run in runs])
         )
@@ -43,6 +42,10 @@ def zoo(results: Path) -> DataFrame:
             row |= {"Steps": f"{steps.median() / 1000:g}k", "Minutes": f"{minutes.median():.1f}"}
         rows.append(row)
     return DataFrame(rows).fillna("-")
+
+
+def with_map(results: Path) -> DataFrame:
+    return zoo(results, "map", MAP)
 
 
 def parts(results: Path) -> DataFrame:
@@ -100,4 +103,4 @@ def stream(results: Path) -> DataFrame:
     return table[~table["Arm"].str.startswith("alone-")]
 
 
-MAKERS = {x.__name__: x for x in (zoo, parts, encoders, tuning, sequence, stream)}
+MAKERS = {x.__name__: x for x in (zoo, with_map, parts, encoders, tuning, sequence, stream)}

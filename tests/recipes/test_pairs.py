@@ -17,6 +17,7 @@ INCLUDED = {name: recipe.included(name) for name in recipe.RECIPES}
 CLASHES = {
     "pixels": {"rare_rewards", "task_id"},
     "memory": SINGLE_VIEWS | {"task_id", "reuse"},
+    "map": {"no_ids", "objects", "pixels", "random_looks"},
     "joint": AT_SWITCHES | {"packnet"},
     "packnet": AT_SWITCHES,
     "reset": AT_SWITCHES | {"joint", "packnet"},

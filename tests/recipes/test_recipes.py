@@ -63,6 +63,7 @@ FITS = {
     "packnet": "task",
     "reset": "task",
     "reuse": "ppo",
+    "map": "task",
 }
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 

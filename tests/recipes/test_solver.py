@@ -7,7 +7,7 @@ import torch
 from minigrid.core.constants import OBJECT_TO_IDX
 
 import recipe
-from harness import ROOT, run, scalars, table, train, warnings_of, weights
+from harness import ROOT, load, run, scalars, table, train, warnings_of, weights
 from samples import random_views, rollout
 
 ROOM = "MiniGrid-Empty-5x5-v0"
@@ -70,6 +70,56 @@ def test_a_win_is_kept_without_its_detours_and_a_failure_not_at_all(make):
     assert returns == pytest.approx([reward / 2**k for k in (4, 3, 2, 1, 0)]) and reward > 0.9
 
 
+def kept_of(variant, env_id, actions):
+    """The actions that are kept of a win, and the return that is stored for its start."""
+    wins = []
+    env = variant.NoteWins(variant.make_env(variant.Args(), env_id), wins, gamma=0.9)
+    env.reset(seed=0)
+    for action in actions:
+        env.step(action)
+    return [action for _, action, _ in reversed(wins)], wins[-1][2]
+
+
+def test_equal_views_in_different_places_are_no_loop(make):
+    shortest = [*[FORWARD] * 13, RIGHT, *[FORWARD] * 13]
+    kept, _ = kept_of(make("self_imitation", "ppo_cnn_task"), "MiniGrid-Empty-16x16-v0", shortest)
+    assert kept == shortest
+
+
+@pytest.mark.parametrize("task", ["DoorKey-5x5", "RedBlueDoors-6x6", "Unlock", "Empty-8x8"])
+def test_a_stored_return_can_be_reached(make, task):
+    variant = make("self_imitation", "ppo_cnn_task")
+    env_id = f"MiniGrid-{task}-v0@max_steps=3000"
+    env = variant.make_env(variant.Args(), env_id)
+    rng = np.random.default_rng(0)
+    found = 0
+    while found < 3:
+        env.reset(seed=0)
+        actions = []
+        ends = ()
+        while not any(ends):
+            actions.append(int(rng.integers(6)))
+            _, reward, *ends, _ = env.step(actions[-1])
+        if reward > 0:
+            found += 1
+            kept, stored = kept_of(variant, env_id, actions)
+            env.reset(seed=0)
+            reached = sum(0.9**t * env.step(action)[1] for t, action in enumerate(kept))
+            assert len(kept) < len(actions) and reached >= stored > 0
+
+
+def test_a_win_whose_total_is_negative_is_kept(make):
+    variant = make("self_imitation", "ppo_cnn_task")
+    costly = gym.wrappers.TransformReward(gym.make(ROOM), lambda reward: reward - 0.5)
+    inner = gym.wrappers.RecordEpisodeStatistics(variant.GridView(costly, variant.Args()))
+    wins = []
+    env = variant.NoteWins(inner, wins, gamma=1)
+    env.reset(seed=0)
+    for action in FORWARD, FORWARD, RIGHT, FORWARD, FORWARD:
+        env.step(action)
+    assert len(wins) == 5 and wins[-1][2] == pytest.approx(0.955 - 2.5)
+
+
 def test_only_the_newest_steps_that_beat_the_critic_are_imitated(make):
     variant = make("self_imitation", "ppo_cnn_task")
     agent = variant.Agent(variant.Args(imitation_size=4))
@@ -117,15 +167,24 @@ def test_a_pair_of_cells_pays_once_in_an_episode(make):
         assert rewards == pytest.approx([2 / episode**0.5, 0, 2 / episode**0.5] + [0] * 97)
 
 
-def test_a_steady_bonus_comes_to_nothing_and_the_tasks_reward_stays(make):
-    class Steady(gym.Env):
-        def step(self, action):
-            return None, 0.3 + action, False, False, {"bonus": 0.3}
+BONUSES = {
+    "    # EDIT: one that shapes": "    env = gym.wrappers.TransformReward(env, lambda r: r + 0.3)",
+    "            # EDIT: a reward bonus": "            reward += 0.3",
+}
 
-    env = make("zero_mean_bonus", "ppo_cnn_domain").ZeroMeanBonus(Steady(), [0.0])
-    rewards = [env.step(step % 2)[1] for step in range(5000)]
-    assert rewards[0] == pytest.approx(0.3, abs=1e-3)
-    assert rewards[-2:] == pytest.approx([0, 1], abs=1e-3)
+
+@pytest.mark.parametrize("mark", BONUSES)
+def test_a_steady_bonus_at_an_edit_mark_of_the_solver_comes_to_nothing(tmp_path, mark):
+    source = (ROOT / "examples" / "ppo_solver.py").read_text()
+    assert source.count(mark) == 1
+    (tmp_path / "mine.py").write_text(source.replace(mark, f"{BONUSES[mark]}\n{mark}"))
+    mine = load(tmp_path / "mine.py")
+    args = mine.Args(env_ids=(ROOM,), gamma=0, view_size=3)
+    agent = mine.Agent(args)
+    batch, _ = rollout(mine, args, agent, [mine.make_env(args, ROOM) for _ in range(20)], 150)
+    assert batch.returns[:20].median() == pytest.approx(0.3, abs=0.03)
+    assert batch.returns[-500:].median() == pytest.approx(0, abs=0.01)
+    assert batch.returns[-1000:].max() > 0.1  # the task's own reward stays
 
 
 @pytest.mark.parametrize("side", [3, 7, 9])

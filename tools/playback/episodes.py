@@ -1,13 +1,13 @@
 """Play a saved agent with its own script, and note what happens in each episode."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from playback.film import Moment, packed
+from playback.film import Moment, map_panel, packed
 
 
 class Outcome(gym.Wrapper):
@@ -19,9 +19,18 @@ class Outcome(gym.Wrapper):
         self.is_filmed = is_filmed
         self.moments: list[Moment] = []
 
+    def mappers(self) -> Iterator[gym.Env]:
+        env = self.env
+        while isinstance(env, gym.Wrapper):
+            if {"cells", "walked", "heading"} <= vars(env).keys():  # that of the recipe `map`
+                yield env
+            env = env.env
+
     def film(self, view: np.ndarray) -> None:
         if self.is_filmed:
-            world = packed(self.get_wrapper_attr("get_frame")())
+            world = packed(
+                self.get_wrapper_attr("get_frame")(), list(map(map_panel, self.mappers()))
+            )
             self.moments.append(Moment(world, self.mission, view.copy(), None, 0.0, -1))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:

@@ -32,11 +32,28 @@ class Graph(NamedTuple):
     edges: list[tuple[float, int, int]]  # weight, sender and receiver, strongest first
 
 
-def packed(world: np.ndarray) -> bytes:
+def packed(world: np.ndarray, beside: list[np.ndarray]) -> bytes:
     file = io.BytesIO()
     width = SIDE * world.shape[1] // world.shape[0]
-    Image.fromarray(world).resize((width, SIDE)).save(file, "PNG", compress_level=1)
+    panels = [np.asarray(Image.fromarray(world).resize((width, SIDE))), *beside]
+    Image.fromarray(np.hstack(panels)).save(file, "PNG", compress_level=1)
     return file.getvalue()
+
+
+def map_panel(mapper: Any) -> np.ndarray:
+    """What the recipe `map` remembers, with the agent in the middle. Walked cells are lighter."""
+    size = mapper.cells.shape
+    reach = max(mapper.x, mapper.y, size[0] - 1 - mapper.x, size[1] - 1 - mapper.y)
+    margins = [
+        (reach - at, reach + 1 + at - n) for at, n in zip((mapper.x, mapper.y), size, strict=True)
+    ]
+    cells = np.pad(mapper.cells, margins)
+    ids = {int(bits): index for index, bits in reversed(list(np.ndenumerate(mapper.bits)))}
+    view = np.array([[ids[int(bits) & ~mapper.walked] for bits in column] for column in cells])
+    grid, _ = Grid.decode(drawable(view))
+    drawn = grid.render(16, (reach, reach), (mapper.heading + 3) % 4, cells & mapper.walked > 0)
+    drawn[np.kron(cells.T == 0, np.ones((16, 16))) > 0] = (20, 20, 60)  # the unknown is dark blue
+    return np.asarray(Image.fromarray(drawn).resize((SIDE, SIDE)))
 
 
 def has_graph(script: Any, agent: Any) -> bool:
@@ -68,11 +85,15 @@ def graph_of(script: Any, agent: Any, view: np.ndarray) -> Graph:
     return Graph(cells, sorted(edges, reverse=True)[:STRONGEST])
 
 
-def view_panel(view: np.ndarray) -> Image.Image:
+def drawable(view: np.ndarray) -> np.ndarray:
     cells = view[..., :3].copy()  # MiniGrid draws only its own types and colours
     cells[cells[..., 0] > OBJECT_TO_IDX["lava"], 0] = OBJECT_TO_IDX["floor"]
     cells[~np.isin(cells[..., 1], list(IDX_TO_COLOR)), 1] = COLOR_TO_IDX["grey"]
-    grid, seen = Grid.decode(cells)
+    return cells
+
+
+def view_panel(view: np.ndarray) -> Image.Image:
+    grid, seen = Grid.decode(drawable(view))
     drawn = grid.render(32, (len(view) // 2, len(view) - 1), agent_dir=3, highlight_mask=seen)
     panel = Image.fromarray(drawn).resize((SIDE, SIDE))
     ImageDraw.Draw(panel).line([(0, 0), (0, SIDE)], "white", 4)  # or it would run into the world

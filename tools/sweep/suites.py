@@ -54,6 +54,15 @@ ZOO_TASKS = [
     Task("MiniGrid-ObstructedMaze-2Dlh-v0", 0.5, 300_000, 50_000),
 ]
 ZOO = {task.env_id.partition("-")[2].removesuffix("-v0"): task for task in ZOO_TASKS}
+MAP_TASKS = [
+    Task("MiniGrid-RedBlueDoors-6x6-v0", 0.95, 60_000, 20_000, episodes=32),
+    Task("MiniGrid-MemoryS9-v0", 0.9, 100_000, 20_000),
+    Task("MiniGrid-DoorKey-16x16-v0", 0.95, 100_000, 50_000, episodes=8),
+    Task("MiniGrid-FourRooms-v0", 0.6, 150_000, 50_000, episodes=128),
+    Task("MiniGrid-LockedRoom-v0", 0.6, 250_000, 125_000),
+    Task("MiniGrid-KeyCorridorS6R3-v0", 0.7, 500_000, 250_000, episodes=16),
+]
+MAP = {task.env_id.partition("-")[2].removesuffix("-v0"): task for task in MAP_TASKS}
 READING = (  # GoToLocal pays often and soon, and needs no search
     "--gamma 0.7 --bonus-coef 0 --touch-coef 0 --imitation-coef 0.3 --ent-coef 0.02 "
     "--num-envs 10 --num-steps 25 --num-minibatches 2 --anneal-lr"
@@ -98,6 +107,10 @@ def zoo_row(label: str) -> Entry:
     if label == "GoToLocal":
         return Entry(label, "task", f"{flags} {READING}", "solver+objects", GNN, ("projections",))
     return Entry(label, "task", flags, "solver", GNN)
+
+
+def map_row(label: str) -> Entry:
+    return Entry(label, "task", f"--exp-name {label} {MAP[label].flags()}", "solver+map", GNN)
 
 
 def without_a_part(label: str, part: str) -> Entry:
@@ -174,6 +187,7 @@ SUITES = {
     ],
     "cells": [entry for env in ENVS for entry in cells_forms(env)],
     "zoo": [zoo_row(label) for label in ZOO],
+    "map": [map_row(label) for label in MAP],
     "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in PARTS],
     "encoders": [contender(label, arm) for label in ROOMS for arm in CONTENDERS],
     "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
