@@ -179,3 +179,11 @@ def test_the_table_says_what_a_method_stores_and_is_told(make, tmp_path, names, 
     (row,) = benchmark.table(analyze.load(tmp_path / "run")).to_dict("records")
     saved = torch.load(tmp_path / "run" / "checkpoint.pt")["agent"].values()
     assert (row["Told"], row["Stores"]) == (told, f"{sum(x.nbytes for x in saved):,} B")
+
+
+def test_a_stream_refuses_a_trained_task_as_held_out(make):
+    variant = make("stream", "ppo_cnn_task")
+    room = "MiniGrid-Empty-5x5-v0"
+    variant.check_args(variant.Args(env_ids=(room,), eval_env_ids=(f"{room}@look=3",)))
+    with pytest.raises(SystemExit, match="has a trained id"):
+        variant.check_args(variant.Args(env_ids=(room,), eval_env_ids=(room,)))

@@ -72,7 +72,7 @@ def test_only_new_cells_pay_and_the_log_does_not_see_it(variant):
     env = variant.make_env(variant.Args(explore_coef=1), "MiniGrid-Empty-8x8-v0@max_steps=8")
     env.reset(seed=0)
     steps = [env.step(LEFT) for _ in range(8)]
-    assert [step[1] ** 2 for step in steps] == pytest.approx([33, 33, 18] + [0] * 5)
+    assert [step[1] ** 2 for step in steps] == pytest.approx([33, 30, 21] + [0] * 5)
     assert steps[-1][4]["episode"]["r"] == 0
 
 

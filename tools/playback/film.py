@@ -42,12 +42,8 @@ def packed(world: np.ndarray, beside: list[np.ndarray]) -> bytes:
 
 def map_panel(mapper: Any) -> np.ndarray:
     """What the recipe `map` remembers, with the agent in the middle. Walked cells are lighter."""
-    size = mapper.cells.shape
-    reach = max(mapper.x, mapper.y, size[0] - 1 - mapper.x, size[1] - 1 - mapper.y)
-    margins = [
-        (reach - at, reach + 1 + at - n) for at, n in zip((mapper.x, mapper.y), size, strict=True)
-    ]
-    cells = np.pad(mapper.cells, margins)
+    reach = np.abs(np.argwhere(mapper.cells) - (mapper.x, mapper.y)).max()
+    cells = np.pad(mapper.cells, reach)[mapper.x :, mapper.y :][: 2 * reach + 1, : 2 * reach + 1]
     ids = {int(bits): index for index, bits in reversed(list(np.ndenumerate(mapper.bits)))}
     view = np.array([[ids[int(bits) & ~mapper.walked] for bits in column] for column in cells])
     grid, _ = Grid.decode(drawable(view))
