@@ -27,7 +27,7 @@ FIGURES = {  # each suite that gets CSV files, with its figures
     "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
     "sequence": ("sequence.png",),
     "stream": ("sequence.png", "heatmap.png"),
-} | dict.fromkeys("retraining sb3 graphs continual cells zoo encoders".split(), ())
+} | dict.fromkeys("retraining sb3 graphs continual cells zoo map encoders".split(), ())
 # In the page, a table follows "<!-- claims of paper, retraining -->".
 CLAIMS_TABLE = re.compile(r"(?m)^(<!-- claims of (.*) -->\n\n)(?:\|.*\n)*")
 TABLE = re.compile(r"(?m)^(<!-- table of (.*) -->\n\n)(?:\|.*\n)*")  # likewise, in any page
