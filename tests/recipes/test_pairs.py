@@ -39,15 +39,19 @@ def base_of(names):
 @cache
 def groups():
     """A few large groups, so that each pair that combines lies in one of them."""
+    left = {pair for pair in combinations(recipe.RECIPES, 2) if not is_refused(pair)}
+
+    def gain(name):
+        return sum((name, x) in left or (x, name) in left for x in group)
+
     found = []
-    for pair in combinations(recipe.RECIPES, 2):
-        if not is_refused(pair) and not any(set(pair) <= set(group) for group in found):
-            group = list(pair)
-            for name in recipe.RECIPES:
-                if name not in group and not is_refused([*group, name]):
-                    group.append(name)
-            found.append(group)
-    return ["+".join(group) for group in found]
+    while left:
+        group = list(min(left))
+        while fit := [x for x in recipe.RECIPES if x not in group and not is_refused([*group, x])]:
+            group.append(max(fit, key=gain))
+        left = {pair for pair in left if not set(pair) <= set(group)}
+        found.append("+".join(group))
+    return found
 
 
 def test_what_does_not_combine_is_refused_by_name():

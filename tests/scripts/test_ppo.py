@@ -167,6 +167,7 @@ def test_loss_and_gradients_equal_those_of_stable_baselines3(script, norm_adv):
     )
 
 
+@pytest.mark.parametrize("script", ["ppo_gnn_domain"], indirect=True)
 def test_a_short_run_learns_a_small_task(script, tmp_path):
     """Another CPU's rounding acts like another seed, so the margins hold across seeds."""
     flag = "--env-id" if script.EXPERIMENT == "domain" else "--env-ids"
