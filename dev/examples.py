@@ -32,7 +32,7 @@ DEFAULTS = {
 
 
 def solver() -> str:
-    source = recipe.apply("solver+map", ROOT / "ppo_gnn_task.py")
+    source = recipe.apply("solver", ROOT / "ppo_gnn_task.py")
     release = zlib.crc32(next(STAMP.finditer(source))[1].encode()) % 2**16
     source = HEADER + source.partition(HEADING)[2]
     for old, new in DEFAULTS.items():

@@ -15,7 +15,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from variants.merge import Misfit, edited, merged, owners_of
-from variants.notes import directives, header_of, notes_of, with_notes
+from variants.notes import directives, header_of, listed, notes_of, with_notes
 from variants.stamp import STAMP, is_plain, label_of, stamped
 
 TOOLS = Path(__file__).resolve().parent
@@ -42,39 +42,50 @@ def included(name: str, above: tuple[str, ...] = ()) -> list[str]:
     """The recipes that `Includes: NAME, NAME` brings along, and those that they bring."""
     if name not in RECIPES or name in above:
         sys.exit(f"error: {name!r} includes itself, or is none of {', '.join(RECIPES)}")
-    lines = directives(read(RECIPES[name]), "Includes")
-    direct = [part.strip() for line in lines for part in line.split(",")]
+    diff = read(RECIPES[name])
+    direct = listed(diff, "Includes") + listed(diff, "Includes if it fits")
     return direct + [x for part in direct for x in included(part, (*above, name))]
 
 
-def chosen(recipes: str, without: Collection[str]) -> dict[str, str]:
-    """The text of each recipe that NAME+NAME stands for, by name."""
+def misfits(diffs: dict[str, str], source: str) -> list[str]:
+    """A recipe's notes may hold the lines `Not with: NAME, NAME. Why.` and `Needs: LINE`."""
+    found = []
+    for name, diff in diffs.items():
+        for line in directives(diff, "Not with"):
+            others, _, reason = line.partition(". ")
+            if clashes := set(others.split(", ")) & set(diffs):
+                found.append(f"{name} does not combine with {min(clashes)}. {reason}")
+        for line in directives(diff, "Needs"):
+            if line not in source:
+                found.append(f"{name} does not fit: it needs a script with {line}")
+    return found
+
+
+def chosen(recipes: str, without: Collection[str], source: str) -> dict[str, str]:
+    """The text of each recipe that NAME+NAME stands for in this script, by name."""
     asked = recipes.split("+")
     if repeated := [name for name in asked if asked.count(name) > 1]:
         sys.exit(f"error: {repeated[0]!r} is repeated")
     names = {*asked, *(part for name in asked for part in included(name))}
     if strangers := set(without) - (names - set(asked)):
         sys.exit(f"error: --without {min(strangers)} is not among what {recipes} includes")
-    return {name: read(RECIPES[name]) for name in sorted(names - set(without))}
+    diffs = {name: read(RECIPES[name]) for name in sorted(names - set(without))}
 
-
-def check_fit(diffs: dict[str, str], source: str) -> None:
-    """A recipe's notes may hold the lines `Not with: NAME, NAME. Why.` and `Needs: LINE`."""
-    for name, diff in diffs.items():
-        for line in directives(diff, "Not with"):
-            others, _, reason = line.partition(". ")
-            if clashes := set(others.split(", ")) & set(diffs):
-                sys.exit(f"error: {name} does not combine with {min(clashes)}. {reason}")
-        for line in directives(diff, "Needs"):
-            if line not in source:
-                sys.exit(f"error: {name} does not fit: it needs a script with {line}")
+    optional = {x for diff in diffs.values() for x in listed(diff, "Includes if it fits")}
+    unwanted = {x for diff in diffs.values() for x in listed(diff, "Leaves out")}
+    for name in sorted(optional - set(asked)):
+        others = {x: diff for x, diff in diffs.items() if x != name}
+        if name in unwanted or misfits(diffs, source) != misfits(others, source):
+            diffs = others
+    if problems := misfits(diffs, source):
+        sys.exit(f"error: {problems[0]}")
+    return diffs
 
 
 def apply(recipes: str, script: Path, without: Collection[str] = ()) -> str:
     """The variant that NAME or NAME+NAME makes. It is released if all its parts are."""
     source = read(script)
-    diffs = chosen(recipes, without)
-    check_fit(diffs, source)
+    diffs = chosen(recipes, without, source)
     outranks = {(name, part) for name in diffs for part in included(name)}
     try:
         variant = merged(source, diffs, outranks)
@@ -139,7 +150,7 @@ def make(recipes: str, script: Path, out: Path | None, without: list[str]) -> No
     out = (out or Path(f"{variant_stem(script.stem, recipes, without)}.py")).expanduser()
     with open(out, "x", encoding="utf-8") as file:  # never over a variant that may have been edited
         file.write(text)
-    print(f"wrote {out}, with {', '.join(chosen(recipes, without))}")
+    print(f"wrote {out}, with {', '.join(chosen(recipes, without, read(script)))}")
 
 
 def variant_stem(stem: str, recipes: str, without: Collection[str]) -> str:

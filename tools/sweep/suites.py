@@ -67,8 +67,13 @@ READING = (  # GoToLocal pays often and soon, and needs no search
     "--gamma 0.7 --bonus-coef 0 --touch-coef 0 --imitation-coef 0.3 --ent-coef 0.02 "
     "--num-envs 10 --num-steps 25 --num-minibatches 2 --anneal-lr"
 )
-PARTS = ("idle_mask", "self_imitation", "count_bonus", "touch_bonus", "zero_mean_bonus")
-PARTS_STEPS = {"DoorKey-8x8": 30_000, "MultiRoom-N6": 60_000, "PutNear-6x6-N2": 60_000}
+PARTS = ("idle_mask", "self_imitation", "count_bonus", "touch_bonus", "zero_mean_bonus", "map")
+PARTS_STEPS = {
+    "DoorKey-8x8": 20_000,
+    "MultiRoom-N6": 40_000,
+    "PutNear-6x6-N2": 60_000,
+    "KeyCorridorS3R3": 60_000,
+}
 ROOMS = {  # a task that is trained, then larger ones that are only evaluated
     "Match": ("envs.match:Match-v0", "@size=8"),
     "Chain": ("envs.chain:Chain-v0", "@length=3", "@length=4"),
@@ -110,12 +115,14 @@ def zoo_row(label: str) -> Entry:
 
 
 def map_row(label: str) -> Entry:
-    return Entry(label, "task", f"--exp-name {label} {MAP[label].flags()}", "solver+map", GNN)
+    return Entry(label, "task", f"--exp-name {label} {MAP[label].flags()}", "solver", GNN)
 
 
 def without_a_part(label: str, part: str) -> Entry:
-    flags = f"--exp-name no-{part} {ZOO[label].flags(PARTS_STEPS[label])}"
-    return Entry(label, "task", flags, "solver", GNN, (part,))
+    """Without "nothing" it is the whole solver."""
+    flags = f"--exp-name no-{part} --env-ids {ZOO[label].env_id} --phase-steps 20000"
+    flags += f" --total-timesteps {PARTS_STEPS[label]}"
+    return Entry(label, "task", flags, "solver", GNN, () if part == "nothing" else (part,))
 
 
 def contender(label: str, arm: str) -> Entry:
@@ -188,7 +195,7 @@ SUITES = {
     "cells": [entry for env in ENVS for entry in cells_forms(env)],
     "zoo": [zoo_row(label) for label in ZOO],
     "map": [map_row(label) for label in MAP],
-    "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in PARTS],
+    "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in ("nothing", *PARTS)],
     "encoders": [contender(label, arm) for label in ROOMS for arm in CONTENDERS],
     "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
     **{name: entries_of(tier, tier.schedule) for name, tier in TIERS.items()},
@@ -221,7 +228,7 @@ DESIGNS = {
     "graphs": Design(10, baselines=("none-flatten", "none-mean"), primary=("area",)),
     "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task"), primary=("forgetting",)),
     "cells": Design(3),
-    "parts": Design(3),
+    "parts": Design(3, first_seed=101),
     "encoders": Design(
         10, ("relations",), primary=("area", "final_return", "unseen_gap", "heldout_return")
     ),

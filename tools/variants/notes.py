@@ -4,7 +4,7 @@ import ast
 import re
 import textwrap
 
-DIRECTIVE = re.compile(r"(Includes|Needs|Not with|Released): ")
+DIRECTIVE = re.compile(r"(Includes|Includes if it fits|Leaves out|Needs|Not with|Released): ")
 HEADING = "\n\nThis variant has these recipes.\n\n"
 
 
@@ -15,6 +15,12 @@ def notes_of(diff: str) -> str:
 def directives(diff: str, word: str) -> list[str]:
     """What follows `WORD: ` in the notes."""
     return re.findall(rf"(?m)^{word}: (.*)", notes_of(diff))
+
+
+def listed(diff: str, word: str) -> list[str]:
+    """The recipes in lines like `WORD: NAME, NAME. Why.`"""
+    lines = [line.partition(". ")[0] for line in directives(diff, word)]
+    return [name.strip() for line in lines for name in line.split(",")]
 
 
 def wrapped(text: str, indent: str) -> str:
