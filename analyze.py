@@ -89,6 +89,11 @@ Score = tuple[str, str, float]  # an environment, a metric and its value
 LeftOut = dict[str, str]  # the reason for each path
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
 def shareable(config: dict[str, Any]) -> dict[str, Any]:
     """A run's record without the user's paths, and without the hash of any one of their files."""
     kept = {key: value for key, value in config.items() if key not in PRIVATE}
@@ -115,8 +120,7 @@ class Run:
         self.path = path
         self.slim = slim  # the files that --pack keeps
         self.config = json.loads(slim["config.json"])
-        if self.config["format"] > 1:
-            raise ValueError(f"format {self.config['format']} is newer than this analyze.py")
+        require(self.config["format"] <= 1, "its format is newer than this analyze.py")
         self.flags = flags = BEFORE_THE_FLAG | self.config["args"]
         self.experiment = {"domain": "domain", "task": "task"}[self.config["experiment"]]
         self.is_imported = self.config.get("returns") == "training"  # from another library
@@ -124,10 +128,9 @@ class Run:
         self.env_id: str = flags["env_id"] if self.experiment == "domain" else "all"
 
         self.total: int = flags["total_timesteps"] if until is None else until
-        self.steps = [*range(0, flags["total_timesteps"], flags["phase_steps"])]  # of evaluations
-        if self.total not in [*self.steps[1:], flags["total_timesteps"]]:
-            raise ValueError(f"none of its phases ends at --until {until}")
-        self.steps = [step for step in self.steps if step < self.total] + [self.total]
+        self.steps = [*range(0, last := flags["total_timesteps"], flags["phase_steps"])]
+        require(until in [None, *self.steps[1:], last], f"no phase of it ends at --until {until}")
+        self.steps = [step for step in self.steps if step < self.total] + [self.total]  # evaluated
 
         env_ids = flags["env_ids"] if self.experiment == "task" else [self.env_id]
         lengths = np.resize(flags["task_steps"] or flags["phase_steps"], len(env_ids))
@@ -201,8 +204,7 @@ def find_runs(path: Path, seen: set[str]) -> Iterator[tuple[str, Files | str]]:
 
 def read_log(name: str, data: bytes, numbers: list, texts: list, gaps: Any = ()) -> DataFrame:
     """The named columns, as a script or a spreadsheet saved them. Only `gaps` may hold NaN."""
-    if b"\0" in data:
-        raise ValueError(f"{name} holds zero bytes: it is damaged, or not UTF-8")
+    require(b"\0" not in data, f"{name} holds zero bytes: it is damaged, or not UTF-8")
     separator = max(",;\t", key=data[:200].decode(errors="replace").count)
     decimal = "," if separator != "," and re.search(rb"\d,\d", data) else "."
     options = {"sep": separator, "decimal": decimal, "index_col": False, "skipinitialspace": True}
@@ -215,8 +217,7 @@ def read_log(name: str, data: bytes, numbers: list, texts: list, gaps: Any = ())
 
     table = table.dropna(how="all").rename(columns=str.strip)
     for column in numbers + texts:
-        if column not in table:
-            raise ValueError(f"{name} has no column {column}: it must start with its header")
+        require(column in table, f"{name} has no column {column}: it must start with its header")
         cells = table[column]
         if column in texts:
             table[column] = cells.fillna("").astype(str).str.strip()
@@ -236,8 +237,8 @@ def read_evaluations(run: Run, name: str) -> DataFrame:
     gaps = ["success"] if run.is_imported else ["value"]
     table = read_log(name, run.slim[name], numbers, keys, gaps).query("step <= @run.total")
     is_wrong = table.duplicated(["step", *keys]) | ~table["step"].isin(run.steps)
-    if is_wrong.any() or not set(table.get("domain", [])) <= set(DOMAINS):
-        raise ValueError(f"{name} repeats a row, or has one for an unknown step or domain")
+    require(not is_wrong.any(), f"{name} repeats a row, or has one for an unknown step")
+    require(set(table.get("domain", [])) <= set(DOMAINS), f"{name} has an unknown domain")
     return table
 
 
@@ -250,9 +251,8 @@ def read_summaries(run: Run, files: Files) -> dict[str, DataFrame]:
     episodes = read_log("episodes.csv", files["episodes.csv"](), columns, [])
     steps = episodes["step"]
     into_phase = steps / run.flags["phase_steps"] - episodes["phase"]
-    is_inside = steps.between(1, run.total) & into_phase.between(0, 1)
-    if not (steps.is_monotonic_increasing and is_inside.all()):
-        raise ValueError("episodes.csv: a step is out of order, or outside its phase")
+    is_inside = steps.between(1, run.total) & into_phase.between(0, 1) & ~(steps.diff() < 0)
+    require(is_inside.all(), "episodes.csv: a step is out of order, or outside its phase")
     return summarise_episodes(run, episodes) if len(steps) >= run.config.get("episodes", 0) else {}
 
 
@@ -261,16 +261,13 @@ def load_run(path: str, files: Files | str, until: int | None) -> Run:
         raise ValueError(files)
     if missing := {"config.json", "evals.csv"} - files.keys():
         raise ValueError(f"it has no {min(missing)}")
-    if "outdated" in files:
-        raise ValueError("a sweep found that its task has changed. To use it, delete `outdated`")
+    require("outdated" not in files, "its task has changed since. To use it, delete `outdated`")
     run = Run(path, {x: slim_file(x, files[x]()) for x in COPIED if x in files}, until)
 
     logs = {name[:-4]: read_evaluations(run, name) for name in run.slim if name.endswith(".csv")}
     if run.total not in set(logs["evals"]["step"]):
-        if "finished" not in files:
-            raise ValueError("unfinished: --resume continues it, and --until scores a part of it")
-        if run.flags.get("eval_episodes"):
-            raise ValueError(f"evals.csv was cut: it lacks the evaluation at step {run.total}")
+        require("finished" in files, "unfinished: --resume continues it, and --until scores a part")
+        require(not run.flags.get("eval_episodes"), f"evals.csv was cut: it lacks step {run.total}")
 
     if summaries := {} if until else read_summaries(run, files):  # they cover the whole run
         columns = {name: table.to_dict("list") for name, table in summaries.items()}
@@ -384,8 +381,7 @@ def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
 
     known = {x for run in runs for x in [*run.flags, *run.settings, "files", "task"]} - {"exp_name"}
     for key in [name.lstrip("-").replace("-", "_") for name in pool]:
-        if key not in known - {"experiment"}:
-            raise ValueError(f"--pool {key} is none of {', '.join(sorted(known))}")
+        require(key in known - {"experiment"}, f"--pool {key} is none of {sorted(known)}")
         for run in runs:
             run.settings.pop(key, None)
             run.prints = {} if key == "task" else run.prints
@@ -416,7 +412,7 @@ def without_repeats(runs: list[Run], left_out: LeftOut) -> list[Run]:
 
 
 def link_references(runs: list[Run]) -> None:
-    """For forward transfer: the one arm that trains a task alone, with a sequence's settings."""
+    """For forward transfer: the one arm that trains a task alone, with a sequence's network."""
     free = set("exp_name script files task env_ids tasks task_steps total_timesteps looks".split())
     for run in [run for run in runs if run.is_sequence]:
         alike = [x for x in runs if x.only_task and x.config["encoder"] == run.config["encoder"]]
@@ -425,6 +421,7 @@ def link_references(runs: list[Run]) -> None:
         for task in dict.fromkeys(run.cycle):  # alone, any look is learned alike
             fit = [x for x in alike if x.only_task == re.sub(r"@look=\d+", "@look=0", task)]
             own = [x for x in fit if x.config["script_sha256"] == run.config["script_sha256"]]
+            fit = [x for x in fit if x.config.get("parameters") == run.config.get("parameters")]
             if len({x.name for x in own or fit}) == 1:
                 run.references[task] = own or fit
 
@@ -444,8 +441,7 @@ def label_arms(runs: list[Run], labels: Sequence[str], chosen: Sequence[str] = (
     for run in runs:
         run.arm += " (training returns)" if run.is_imported else ""
     for (_, arm), members in grouped(runs, lambda run: (run.experiment, run.arm)).items():
-        if len({run.name for run in members}) > 1:
-            raise ValueError(f"two arms of one experiment get the name {arm}")
+        require(len({x.name for x in members}) == 1, f"two arms get the name {arm}")
     return [run for run in runs if run.rank or not chosen]
 
 
@@ -523,7 +519,7 @@ HAS_MARGIN = [metric for metric in METRICS if "forward_transfer" not in metric] 
 HELDOUT = {"original": "heldout_return", "switched": "heldout_switched", "unseen": "heldout_unseen"}
 LOWER_IS_BETTER = ("late_sd", "switch_gap", "unseen_gap", "forgetting")
 HEADLINES = ("late_return", "average_performance")
-PRIMARY = (*HEADLINES, "lifetime_return", "switch_gap", "forgetting")
+PRIMARY = (*HEADLINES, "switch_gap", "forgetting")
 Visit = namedtuple("Visit", "task start end")  # phases in a row on one task, counted from 0
 
 
@@ -714,12 +710,12 @@ def holm(p: Series) -> Series:
     return scaled.cummax().clip(upper=1).reindex(p.index)
 
 
-def welch(a: np.ndarray, b: np.ndarray, alpha: float) -> tuple[float, float, float]:
-    """The ends of the interval for mean(a) - mean(b), and p. Constant scores have no p."""
+def t_test(a: Any, b: Any, alpha: float, paired: bool = False) -> tuple[float, float, float]:
+    """The interval for mean(a) - mean(b), and p: Welch's, or seed by seed. Constants have no p."""
     seeds = min(len(a), len(b))
-    if seeds > 1 and varies(a, b):
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            test = stats.ttest_ind(a, b, equal_var=False)  # it warns if one side is constant
+    if seeds > 1 and (varies(a - b) if paired else varies(a, b)):
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # one is constant
+            test = stats.ttest_rel(a, b) if paired else stats.ttest_ind(a, b, equal_var=False)
         return *test.confidence_interval(1 - alpha), test.pvalue
     difference = round(a.mean() - b.mean(), 9) if seeds > 2 else nan
     return difference, difference, nan
@@ -734,10 +730,10 @@ def verdict(low: float, high: float, seeds: int, margin: float) -> str:
     return "undecided"
 
 
-def compare_seeds(a: np.ndarray, b: np.ndarray, metric: str) -> Row:
-    """Welch's test, the chance that a run of a is the better, and the two spreads."""
+def compare_seeds(a: np.ndarray, b: np.ndarray, metric: str, paired: bool = False) -> Row:
+    """The t-test, the chance that a run of a is the better, and the two spreads."""
     sign = -1 if metric.endswith(LOWER_IS_BETTER) else 1
-    row: Row = dict(zip(["ci_low", "ci_high", "p"], welch(a, b, ALPHA), strict=True))
+    row: Row = dict(zip(["ci_low", "ci_high", "p"], t_test(a, b, ALPHA, paired), strict=True))
     row["difference"] = a.mean() - b.mean()
     row["prob_improvement"] = (sign * np.sign((a[:, None] - b).round(12)).mean() + 1) / 2
     row["spread_p"] = levene(a, b, "median")[1]
@@ -747,8 +743,11 @@ def compare_seeds(a: np.ndarray, b: np.ndarray, metric: str) -> Row:
     return row
 
 
-def compare_arms(a: DataFrame, b: DataFrame, primary: Sequence[str], margin: float) -> list[Row]:
+def compare_arms(a: DataFrame, b: DataFrame, primary: Any, margin: float, paired: bool) -> list:
     """Two arms' scores. A primary metric counts over all tasks where it can, else in each place."""
+    if paired:  # the seeds that both have, in one order
+        a = a.merge(b[["seed", "env_id", "metric"]])
+        b = a[["seed", "env_id", "metric"]].merge(b)
     ours = {key: x["value"].to_numpy() for key, x in a.groupby(["env_id", "metric"], sort=False)}
     theirs = {key: x["value"].to_numpy() for key, x in b.groupby(["env_id", "metric"])}
     shared = [key for key in ours if key in theirs]
@@ -758,11 +757,11 @@ def compare_arms(a: DataFrame, b: DataFrame, primary: Sequence[str], margin: flo
         samples = (ours[env_id, metric], theirs[env_id, metric])
         row = {"env_id": env_id, "metric": metric, "primary": (env_id, metric) in judged}
         if row["primary"]:
-            low, high, _ = welch(*samples, ALPHA / len(judged))
+            low, high, _ = t_test(*samples, ALPHA / len(judged), paired)
             seeds = min(map(len, samples))
             row["verdict"] = verdict(low, high, seeds, margin if metric in HAS_MARGIN else 0)
             row |= {"verdict_low": low, "verdict_high": high}
-        rows.append(row | compare_seeds(*samples, metric))
+        rows.append(row | compare_seeds(*samples, metric, paired))
 
     adjusted = holm(Series([row["p"] for row in rows], dtype=float))
     return [row | {"p_holm": p} for row, p in zip(rows, adjusted, strict=True)]
@@ -770,18 +769,19 @@ def compare_arms(a: DataFrame, b: DataFrame, primary: Sequence[str], margin: flo
 
 def compare(runs: list[Run], pairs: list[Pair], primary: Sequence[str], margin: float) -> DataFrame:
     """comparisons.csv, with the `experiment` of each row."""
-    if not 1e-6 <= margin < inf:
-        raise ValueError(f"--margin must be a finite number from 1e-6 up, not {margin}")
-    arms = {name: score_runs(own) for name, own in grouped(runs, lambda run: run.name).items()}
-    metrics = sorted({*PRIMARY, *(metric for own in arms.values() for metric in own["metric"])})
+    require(1e-6 <= margin < inf, f"--margin must be a finite number from 1e-6 up, not {margin}")
+    arm = {name: score_runs(own) for name, own in grouped(runs, lambda run: run.name).items()}
+    metrics = sorted({*PRIMARY, *(metric for own in arm.values() for metric in own["metric"])})
     if unknown := set(primary) - set(metrics):
         raise ValueError(f"--primary {min(unknown)} is not scored. The metrics are {metrics}")
 
     rows = []
     for a, b in pairs:
-        judged = [metric for metric in primary or PRIMARY if not why_unlike(a, b, metric)]
+        paired = a.is_stream and b.is_stream  # the seed fixes the order and the looks
+        usual = ("lifetime_return", "final_performance") if paired else PRIMARY
+        judged = [metric for metric in primary or usual if not why_unlike(a, b, metric)]
         names = {"arm_a": a.arm, "arm_b": b.arm, "experiment": a.experiment}
-        rows += [names | row for row in compare_arms(arms[a.name], arms[b.name], judged, margin)]
+        rows += [names | x for x in compare_arms(arm[a.name], arm[b.name], judged, margin, paired)]
     return DataFrame(rows, columns=[*COMPARISON_COLUMNS, "experiment"]).astype({"primary": bool})
 
 
@@ -1178,8 +1178,8 @@ RULE = """The difference is the first arm's mean over seeds minus the second's. 
 wide enough that all of a pair's intervals hold together 95 times in 100. Two arms **differ** if it
 leaves out 0. They are **equivalent** if it lies within ±{margin:g} and each has 20 seeds or more.
 Otherwise the runs leave the question **undecided**."""
-SCORES = """Mean ± SD over seeds. **Bold** is the best arm, and *italics* are those that Welch's
-test cannot tell from it. An agent that learns nothing also loses and forgets nothing."""
+SCORES = """Mean ± SD over seeds. **Bold** is the best arm, and *italics* are those that a
+t-test cannot tell from it. An agent that learns nothing also loses and forgets nothing."""
 BEST = "\x01"  # these begin a cell that is to be marked
 TIED = "\x02"
 IQM = """The mean of the middle half of an arm's returns over environments and seeds, with a 95%
@@ -1226,36 +1226,37 @@ def verdict_table(comparisons: DataFrame, margin: float) -> DataFrame:
     return DataFrame(rows)
 
 
-def marked(values: Series, metric: str, rivals: list[Series]) -> str:
-    """One arm's cell. It ties with the best if Welch's test can be made, and finds no gap."""
+def marked(values: Series, metric: str, rivals: list[Series], paired: bool = False) -> str:
+    """One arm's cell. It ties with the best if a t-test can be made, and finds no gap."""
     text = number(values.mean()) + (f" ± {number(values.std())}" if len(values) > 1 else "")
+    rivals = [x for x in rivals if not paired or set(x.index) == set(values.index)]  # same seeds
     sign = -1 if metric.endswith(LOWER_IS_BETTER) else 1
     best = max(rivals, key=lambda other: sign * other.mean())
     if metric not in METRICS or not varies([other.mean() for other in rivals]):
         return text
-    low, high, _ = welch(values.to_numpy(), best.to_numpy(), ALPHA / (len(rivals) - 1))
+    low, high, _ = t_test(values.sort_index(), best.sort_index(), ALPHA / (len(rivals) - 1), paired)
     mark = BEST if values.mean() == best.mean() else TIED if low <= 0 <= high else ""
     return mark + text
 
 
 def arm_rows(runs: list[Run], scores: DataFrame, columns: dict[str, str]) -> list[Row]:
     """A row for each arm that has scores in one place: the best first, unless --arm orders them."""
-    groups = dict(list(scores.groupby(["arm", "metric"])["value"]))
+    groups = dict(list(scores.set_index("seed").groupby(["arm", "metric"])["value"]))
     arms = [own for own in arms_of(runs) if any((own[0].arm, x) in groups for x in columns)]
     lead = next((x for x in columns if x in set(scores["metric"])), "")
     sign = -1 if lead.endswith(LOWER_IS_BETTER) else 1
     means = sign * scores[scores["metric"] == lead].groupby("arm")["value"].mean()
     arms.sort(key=lambda own: (own[0].rank, -means.get(own[0].arm, -inf)))
     rows = []
-    for own in arms:
-        row = {"Arm": own[0].arm}
+    for run, *_ in arms:
+        row = {"Arm": run.arm}
         if len({(other[0].total, len(other[0].tasks)) for other in arms}) > 1:
-            row |= {"Steps": f"{own[0].total:,}", "Tasks": str(len(own[0].tasks))}
-        row["Seeds"] = str(scores.loc[scores["arm"] == own[0].arm, "seed"].nunique())
-        for metric in [metric for metric in columns if (own[0].arm, metric) in groups]:
-            alike = [x[0].arm for x in arms if not why_unlike(own[0], x[0], metric)]
+            row |= {"Steps": f"{run.total:,}", "Tasks": str(len(run.tasks))}
+        row["Seeds"] = str(scores.loc[scores["arm"] == run.arm, "seed"].nunique())
+        for metric in [metric for metric in columns if (run.arm, metric) in groups]:
+            alike = [x[0].arm for x in arms if not why_unlike(run, x[0], metric)]
             rivals = [groups[arm, metric] for arm in alike if (arm, metric) in groups]
-            row[columns[metric]] = marked(groups[own[0].arm, metric], metric, rivals)
+            row[columns[metric]] = marked(groups[run.arm, metric], metric, rivals, run.is_stream)
         rows.append(row)
     return rows
 
@@ -1335,7 +1336,7 @@ def run_notes(runs: list[Run], papers: Sequence[Run] = ()) -> Iterator[str]:
             if pd.isna(value) and not metric.startswith("success_"):
                 gaps[f"No {metric}, because a value that it needs is missing"].add(who)
         if run.is_sequence and not run.references and any(x.references for x in runs):
-            gaps["No forward transfer, as no arm on one task has the same settings"].add(run.arm)
+            gaps["No forward transfer: no arm on one task has its network and flags"].add(run.arm)
         if "summaries.json" not in run.slim and run in papers:
             gaps["No whole episodes.csv, so not in the paper's figures and tests"].add(who)
     yield from (f"{gap}: {'; '.join(sorted(names))}." for gap, names in sorted(gaps.items()))
@@ -1446,8 +1447,7 @@ def open_runs(args: Args, say: Callable[[str], None]) -> tuple[list[Run], list[R
     runs = without_repeats(found, left_out)
     for path, reason in left_out.items():
         say(f"left out {path}: {reason}")
-    if not runs:
-        raise ValueError(f"no finished run in {', '.join(map(str, args.paths)) or 'any PATH'}")
+    require(runs, f"no finished run in {', '.join(map(str, args.paths)) or 'any PATH'}")
     link_references(runs)
     return label_arms(runs, args.label, args.arm), found, left_out
 

@@ -1,6 +1,7 @@
-"""Write examples/ppo_solver.py from the recipes. With --check, only see that it is up to date."""
+"""Write the scripts in examples/ from the recipes. With --check, only see that they are fresh."""
 
 import argparse
+import re
 import sys
 import zlib
 from pathlib import Path
@@ -11,12 +12,17 @@ import recipe  # noqa: E402
 from variants.notes import HEADING  # noqa: E402
 from variants.stamp import STAMP, stamped  # noqa: E402
 
-SOLVER = ROOT / "examples" / "ppo_solver.py"
-HEADER = '''"""PPO that solves MiniGrid's standard tasks, with one setting for all of them.
+SOLVER = """PPO that solves MiniGrid's standard tasks, with one setting for all of them.
 
     python ppo_solver.py --env-ids MiniGrid-DoorKey-8x8-v0
 
-Hard tasks need a larger --total-timesteps. Given several ids, it trains on them in turn.
+Hard tasks need a larger --total-timesteps. Given several ids, it trains on them in turn."""
+STREAM = """The stream's agent, with nothing against forgetting. Copy it, and add your method.
+
+    python ppo_stream.py --seed 1
+
+If your method is told more about the tasks, change the line below that begins with "Told"."""
+GUIDE = """
 
 The algorithm:  Settings, Experiment, Inputs, Encoder, Agent, PPO, Training
 Its support:    Speed, Evaluation, Fingerprint, Run folder, Command line
@@ -24,33 +30,41 @@ Its support:    Speed, Evaluation, Fingerprint, Run folder, Command line
 Search for "EDIT:" to find where a change goes. This is ppo_gnn_task.py with the recipes below,
 one of which puts a cheaper encoder in the place of its graph.
 
-'''
-DEFAULTS = {
-    "total_timesteps: int = 1_400_000": "total_timesteps: int = 100_000",
-    "phase_steps: int = 14_000": "phase_steps: int = 20_000",
+"""
+SOLVER_DEFAULTS = {
+    r"total_timesteps: int = 1_400_000": "total_timesteps: int = 100_000",
+    r"phase_steps: int = 14_000": "phase_steps: int = 20_000",
+    r"(?s)(    env_ids: .*? = )\(.*?\)": r'\1("MiniGrid-DoorKey-8x8-v0",)',
 }
 
 
-def solver() -> str:
-    source = recipe.apply("solver", ROOT / "ppo_gnn_task.py")
+def example(name: str, opening: str, source: str) -> str:
     release = zlib.crc32(next(STAMP.finditer(source))[1].encode()) % 2**16
-    source = HEADER + source.partition(HEADING)[2]
-    for old, new in DEFAULTS.items():
-        source = source.replace(old, new)
-    start = source.index("    env_ids: ")
-    end = source.index('    """', start)
-    default = '    env_ids: tuple[str, ...] = ("MiniGrid-DoorKey-8x8-v0",)\n'
-    source = source[:start] + default + source[end:]
-    return stamped(source, f"solver@{release:04x}")
+    source = f'"""{opening}{GUIDE}{source.partition(HEADING)[2]}'
+    return stamped(source, f"{name}@{release:04x}")
+
+
+def examples() -> dict[str, str]:
+    solver = recipe.apply("solver", ROOT / "ppo_gnn_task.py")
+    for old, new in SOLVER_DEFAULTS.items():
+        solver = re.sub(old, new, solver, count=1)
+    stream = recipe.apply("solver+stream", ROOT / "ppo_gnn_task.py", without=["text"])
+    return {
+        "ppo_solver.py": example("solver", SOLVER, solver),
+        "ppo_stream.py": example("stream", STREAM, stream),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="write nothing")
-    if not parser.parse_args().check:
-        SOLVER.write_text(solver(), encoding="utf-8", newline="\n")
-    elif SOLVER.read_text(encoding="utf-8") != solver():
-        sys.exit(f"error: {SOLVER} is out of date. Run: python dev/examples.py")
+    only_checks = parser.parse_args().check
+    for name, source in examples().items():
+        path = ROOT / "examples" / name
+        if not only_checks:
+            path.write_text(source, encoding="utf-8", newline="\n")
+        elif path.read_text(encoding="utf-8") != source:
+            sys.exit(f"error: {path} is out of date. Run: python dev/examples.py")
 
 
 if __name__ == "__main__":

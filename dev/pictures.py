@@ -1,6 +1,9 @@
-"""The manual's own pictures: the README's three results, and the study of encoders."""
+"""The manual's own pictures: the README's three results, the encoders, and all of MiniGrid."""
 
+import re
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -55,9 +58,41 @@ def looks(results: Path, runs: list[analyze.Run]) -> None:
     figure.savefig(results / "encoders" / "unseen.png", dpi=200)
 
 
+def all_tasks(results: Path) -> None:
+    """A bar for each task, in three columns, with the families apart."""
+    tasks = pd.read_csv(results / "all" / "tasks.csv")
+    tasks["name"] = tasks["env_id"].map(analyze.short).str.removeprefix("MiniGrid-")
+    families = tasks["name"].str.extract(r"^(\D+?)(?:-|S?\d|$)")[0]
+    tasks = tasks.assign(family=families).sort_values("name", key=lambda x: x.map(by_size))
+    rows: list[Any] = []
+    for _, own in tasks.groupby("family"):
+        rows += [*own.itertuples(), None]
+
+    figure, axes = plt.subplots(1, 3, figsize=(9, 5.6), layout="constrained")
+    gaps = [i for i, row in enumerate(rows) if row is None]
+    cuts = [min(gaps, key=lambda i: abs(i - k * len(rows) / 3)) + 1 for k in (1, 2, 3)]
+    columns = [rows[start:end] for start, end in pairwise([0, *cuts])]
+    for ax, column in zip(axes, columns, strict=True):
+        shown = {y: row for y, row in enumerate(column) if row}
+        for y, row in shown.items():
+            ax.barh(y, row.steps / 1000, color=analyze.COLOURS[0] if row.solved else "0.8")
+            words = f"{row.steps // 1000}k" if row.solved else f"missed: {row.success:.0%} won"
+            ax.text(row.steps / 1000 + 6 if row.solved else 6, y, words, va="center", fontsize=6.5)
+        ax.set_yticks(list(shown), [row.name for row in shown.values()])
+        ax.set(xlim=(0, 560), ylim=(max(map(len, columns)) - 1, -1), xlabel="thousands of steps")
+    solved = f"{tasks['solved'].sum()} of {len(tasks)} tasks are solved"
+    figure.suptitle(f"{solved}: steps until 90% of 200 fresh episodes are won, on one seed")
+    figure.savefig(results / "all" / "tasks.png", dpi=150)
+
+
+def by_size(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(2), name)
+
+
 def draw(results: Path) -> None:
     encoders = analyze.load(results / "encoders" / "runs.zip")
     with plt.rc_context(analyze.PRINT_STYLE):
         headline(results, encoders)
         looks(results, encoders)
+        all_tasks(results)
     plt.close("all")

@@ -5,7 +5,7 @@
 
 Each trains on one thread until its last 100 episodes reach the task's target on average. The solver
 goes first. Stable-Baselines3 then gets 20 times its CPU time. On a task's first seed it starts
-twice: with its zoo's settings, and with the CNN of MiniGrid's training guide. The better one goes on.
+twice: with its zoo's settings, and with the CNN of MiniGrid's training guide. The better goes on.
 """
 
 import contextlib

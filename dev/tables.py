@@ -49,18 +49,28 @@ def with_map(results: Path) -> DataFrame:
 
 
 def parts(results: Path) -> DataFrame:
-    """The whole agent's runs are the same seeds of the zoo, at the same step."""
-    evals = analyze.load(results / "parts" / "runs.zip")
-    without = analyze.gather(evals, "evals").assign(arm=lambda x: x["arm"].str.split().str[0])
-    whole = analyze.evaluations(results / "zoo" / "runs.zip").assign(arm="solver")
-    table = pd.concat([whole[whole["seed"].isin(without["seed"])], without])
+    evals = analyze.evaluations(results / "parts" / "runs.zip").sort_values("seed")
     rows = []
-    for arm in ["solver", *(f"no-{part}" for part in PARTS)]:
-        row = {"Without": arm.replace("solver", "nothing").removeprefix("no-")}
+    for part in ("nothing", *PARTS):
+        row = {"Without": part}
         for label, steps in PARTS_STEPS.items():
-            own = table[(table["arm"] == arm) & (table["env_id"] == ZOO[label].env_id)]
-            returns = own[own["step"] == steps].sort_values("seed")["return"]
+            own = evals[evals["arm"].str.startswith(f"no-{part} ") & (evals["step"] == steps)]
+            returns = own["return"][own["env_id"] == ZOO[label].env_id]
             row[f"{label}, {steps // 1000}k"] = "/".join(returns.map("{:.2f}".format))
+        rows.append(row)
+    return DataFrame(rows)
+
+
+def race(results: Path) -> DataFrame:
+    """A rival that was stopped on some seed gives a lower bound."""
+    rows = []
+    for task, own in pd.read_csv(results / "zoo" / "race.csv").groupby("task", sort=False):
+        rival = own["agent"].iloc[-1]  # the one that went on
+        ours, theirs = (own[own["agent"] == x].set_index("seed") for x in ("solver", rival))
+        ratios = (theirs["seconds"] / ours["seconds"]).map("{:.1f}".format)
+        row = {"Task": task, "Solver": f"{ours['seconds'].median():.0f} s", "Rival": rival}
+        row["Its time"] = f"{theirs['seconds'].median():.0f} s"
+        row["Ratio, by seed"] = " / ".join(ratios.where(theirs["reached"], "over " + ratios))
         rows.append(row)
     return DataFrame(rows)
 

@@ -30,6 +30,16 @@ Projections: an encoder that asks only in which rows and columns each kind of th
     so it is several times cheaper. It knows that a key and something red lie in one column, but not
     that the key is red.
 
+Self-imitation: do again what once paid better than the critic now expects.
+    The agent keeps the newest steps of the episodes that it won, each with its discounted return G.
+    Loops are cut out. A loop ends in the place and with the view of its start, earns nothing, and
+    leaves no door or thing changed. The place is read from the world, in training only. A loop that
+    changes something hidden, such as how much of a mission is done, is cut by mistake. Each
+    minibatch draws some, and with gap = max(G - value, 0) the loss gains -gap x log-probability and
+    a small pull on the value.
+    Source: self-imitation learning (Oh et al. 2018), which keeps every episode whole and draws its
+    steps by their gap.
+
 Text: the agent reads its mission as words, with any encoder.
     The words ride in two more planes of the view, each as two hashes, so there is no vocabulary and
     your own environment's words work too. A linear layer turns them into 8 filters, which are held
@@ -40,6 +50,9 @@ Fast walls: make the view quickly in worlds whose walls hide things, such as Doo
     The scripts read the view straight from the grid only where walls hide nothing. This does it
     everywhere, row by row from the agent outwards, and looks only at cells that the light reaches.
     It gives MiniGrid's own view, bit for bit, so a run is the same with it and without.
+
+Forget wins: empty the memory of self-imitation at a switch, since otherwise it would be rehearsal.
+    Told: the switches
 
 Idle mask: learn which actions do nothing here, and seldom try them.
     A small network sees two cells, the carried and the faced one, and guesses for each action
@@ -67,17 +80,6 @@ Rare rewards: the input and the PPO settings for tasks that seldom pay.
     It changes five defaults and nothing else. Cells are one-hot, the learning rate and the entropy
     bonus are higher, and advantages are divided by their SD plus 0.05, which standardises large
     ones and does not magnify noise.
-
-Self-imitation: do again what once paid better than the critic now expects.
-    The agent keeps the newest steps of the episodes that it won, each with its discounted return G.
-    Loops are cut out. A loop ends in the place and with the view of its start, earns nothing, and
-    leaves no door or thing changed. The place is read from the world, in training only. A loop that
-    changes something hidden, such as how much of a mission is done, is cut by mistake. Each
-    minibatch draws some, and with gap = max(G - value, 0) the loss gains -gap x log-probability and
-    a small pull on the value. The memory is emptied at a switch: otherwise this would be rehearsal.
-    Source: self-imitation learning (Oh et al. 2018), which keeps every episode whole and draws its
-    steps by their gap.
-    Told: the switches
 
 Touch bonus: pay the agent for holding one thing up to another, if it has seldom done so.
     Most new views are the same room from another side. Progress is mostly a new pair of a carried
@@ -1197,7 +1199,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"solver@f72f fbccd5a3"  # of this file as released. If edited, it needs --resume-edited
+CHECKSUM = b"solver@ed17 ea7f2a3a"  # of this file as released. If edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"

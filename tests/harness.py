@@ -4,6 +4,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -112,7 +113,7 @@ def run(script, *flags, **options):
 
 def tiny(script):
     """Flags for three phases of two rollouts each, on the CPU."""
-    is_task = "task" in Path(getattr(script, "__file__", script)).name
+    is_task = re.search("task|ppo_stream", Path(getattr(script, "__file__", script)).name)
     envs = ["--env-ids", *SMALL_TASKS] if is_task else ["--env-id", SMALL_TASKS[0]]
     sizes = "--num-envs 2 --num-steps 16 --phase-steps 64 --total-timesteps 192"
     sizes += " --num-minibatches 2 --update-epochs 1"

@@ -6,7 +6,9 @@ tools/reproduce.py does this for you after it has trained a tier.
 """
 
 import sys
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from pandas import DataFrame, Series
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 import analyze  # noqa: E402
+from sweep.tiers import CEILING  # noqa: E402
 
 COLUMNS = {
     "lifetime_return": "Lifetime return",
@@ -23,6 +26,7 @@ COLUMNS = {
     "success_final_performance": "Final success",
     "forgetting": "Forgetting",
 }
+BUDGET = 1_000_000  # bytes that a method on the stream may keep beyond fine-tuning's
 TOLD = ["nothing", "the switches", "the task, in training", "the task, in tests too"]
 
 
@@ -38,7 +42,7 @@ class Args:
 
 def needs_of(runs: list[analyze.Run]) -> dict[str, str]:
     """What a method keeps, what its script's `Told:` lines say that it is told, and its time."""
-    config = runs[0].config
+    config = max((run.config for run in runs), key=lambda config: config.get("stored", 0))
     told = ["nothing", *config.get("told", [])]
     most = max(told, key=lambda words: TOLD.index(words) if words in TOLD else len(TOLD))
     if config.get("release") == "edited" and most != TOLD[-1]:
@@ -50,6 +54,43 @@ def needs_of(runs: list[analyze.Run]) -> dict[str, str]:
         "Told": most if "told" in config else "-",
         "Minutes": f"{minutes:.1f}" if pd.notna(minutes) else "-",
     }
+
+
+def protocol_of(run: analyze.Run) -> dict[str, Any]:
+    return {
+        "tasks": sorted(set(run.cycle)),
+        "steps": (run.total, run.steps[1], sorted(Counter(run.cycle).values())),
+        "surveys": run.flags["surveys"],
+        "view size": run.flags["view_size"],
+        "pretraining": analyze.pretraining(run.config),
+    }
+
+
+def faults(runs: list[analyze.Run]) -> dict[str, str]:
+    """For each arm that is off the stream's protocol, how. Fine-tuning sets the protocol."""
+    runs = [run for run in runs if run.is_stream and run.is_sequence and run.name != CEILING]
+    usual = next((run for run in runs if run.name == "fine-tuning"), None)
+    if not usual:
+        return {}
+    found: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        own = protocol_of(run)
+        found[run.arm] |= {f"other {x}" for x, due in protocol_of(usual).items() if own[x] != due}
+        if "stored" not in run.config:
+            found[run.arm].add("memory not counted")
+        elif run.config["stored"] > usual.config.get("stored", inf) + BUDGET:
+            found[run.arm].add("over the budget")
+    return {arm: ", ".join(sorted(own)) for arm, own in found.items() if own}
+
+
+def unranked(runs: list[analyze.Run]) -> dict[str, str]:
+    """Why each of some arms of a stream stands below the ranking."""
+    seeds = {own[0].arm: {run.seed for run in own} for own in analyze.arms_of(runs)}
+    streams = [run for run in runs if run.is_stream]
+    usual = seeds.get("fine-tuning")
+    notes = {x.arm: "other seeds" for x in streams if usual and seeds[x.arm] != usual}
+    notes |= {x.arm: "reference" for x in streams if x.config.get("joint") or x.name == CEILING}
+    return notes | {arm: f"no verdict: {fault}" for arm, fault in faults(runs).items()}
 
 
 def reference_rows(runs: list[analyze.Run]) -> list[dict[str, Any]]:
@@ -73,10 +114,15 @@ def table(runs: list[analyze.Run]) -> DataFrame:
         raise ValueError("none of these runs trains on a sequence of tasks")
     transfer = "success_forward_transfer" if runs[0].is_stream else "forward_transfer"
     columns = COLUMNS | {transfer: "Forward transfer"}
-    rows = analyze.arm_rows(runs, analyze.score_runs(runs).query("env_id == 'all'"), columns)
+    scores = analyze.score_runs(runs).query("env_id == 'all'")
+    notes = unranked(runs)
+    rows = analyze.arm_rows([run for run in runs if run.arm not in notes], scores, columns)
+    for arm, note in sorted(notes.items(), key=lambda item: item[::-1]):
+        alone = analyze.arm_rows([run for run in runs if run.arm == arm], scores, columns)
+        rows += [row | {"Note": note} for row in alone]
     needs = {own[0].arm: needs_of(own) for own in analyze.arms_of(runs)}
     found = DataFrame([*(row | needs[row["Arm"]] for row in rows), *reference_rows(runs)])
-    last = [*columns.values(), "Stores", "Told", "Minutes"]
+    last = [*columns.values(), "Stores", "Told", "Minutes", "Note"]
     return found[sorted(found, key=lambda x: last.index(x) if x in last else -1)].fillna("-")
 
 
@@ -99,7 +145,7 @@ def run(args: Args) -> None:
     found = table(runs)
     if unknown := set(args.column) - set(found):
         raise ValueError(f"--column {min(unknown)} is none of {', '.join(found)}")
-    found = found[list(dict.fromkeys(["Arm", *(args.column or found)]))]
+    found = found.filter(list(dict.fromkeys(["Arm", *(args.column or found), "Note"])))
     text = analyze.markdown_table(found)
     print(text)
     if args.out:

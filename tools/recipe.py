@@ -50,13 +50,14 @@ def included(name: str, above: tuple[str, ...] = ()) -> list[str]:
 def misfits(diffs: dict[str, str], source: str) -> list[str]:
     """A recipe's notes may hold the lines `Not with: NAME, NAME. Why.` and `Needs: LINE`."""
     found = []
+    added = "".join(re.findall(r"(?m)^\+.*", "".join(diffs.values())))
     for name, diff in diffs.items():
         for line in directives(diff, "Not with"):
             others, _, reason = line.partition(". ")
             if clashes := set(others.split(", ")) & set(diffs):
                 found.append(f"{name} does not combine with {min(clashes)}. {reason}")
         for line in directives(diff, "Needs"):
-            if line not in source:
+            if line not in source + added:
                 found.append(f"{name} does not fit: it needs a script with {line}")
     return found
 
@@ -71,7 +72,7 @@ def chosen(recipes: str, without: Collection[str], source: str) -> dict[str, str
         sys.exit(f"error: --without {min(strangers)} is not among what {recipes} includes")
     diffs = {name: read(RECIPES[name]) for name in sorted(names - set(without))}
 
-    optional = {x for diff in diffs.values() for x in listed(diff, "Includes if it fits")}
+    optional = {x for name in names for x in listed(read(RECIPES[name]), "Includes if it fits")}
     unwanted = {x for diff in diffs.values() for x in listed(diff, "Leaves out")}
     for name in sorted(optional - set(asked)):
         others = {x: diff for x, diff in diffs.items() if x != name}

@@ -8,7 +8,7 @@ Your own script on the tier `sequence` or `stream`, beside the published methods
     python tools/reproduce.py sequence --script mine.py
 The same on tasks of your own, with the references that they need:
     python tools/reproduce.py sequence --script mine.py -- --env-ids A-v0 B-v0 --task-steps 20000
-One of its flags, tuned as ours were:
+One of its flags, tuned on other seeds:
     python tools/reproduce.py sequence --script mine.py --tune my-coef=0.1,1,10
 Every combination of some flags' values:
     python tools/reproduce.py --script mine.py --grid gamma=0.9,0.99 --grid norm-adv=true,false
@@ -106,7 +106,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--tune",
         type=parse_axis,
         metavar="FLAG=A,B",
-        help="on a tier, try these values of --script on the tuning tasks and seeds",
+        help="on a tier, try these values of --script on seeds 101 and 102",
     )
     add("--out", type=user_path, help="folder for the runs and the report (default: runs/SUITE)")
     add(
@@ -158,7 +158,7 @@ def is_chosen(args: argparse.Namespace, entry: Entry) -> bool:
 
 def published_runs(tier: str) -> list[Path]:
     """In a checkout, or installed."""
-    return [*ROOT.glob(f"docs/results/{tier}/runs.zip"), *TOOLS.glob(f"{tier}/runs.zip")]
+    return [*ROOT.glob(f"docs/results/{tier}/runs.zip"), *TOOLS.glob(f"results/{tier}/runs.zip")]
 
 
 def join_a_tier(args: argparse.Namespace) -> None:
@@ -174,8 +174,11 @@ def join_a_tier(args: argparse.Namespace) -> None:
 
     if unknown := set(args.baseline) - set(tier.arms):
         raise ValueError(f"--baseline {min(unknown)} is none of {', '.join(tier.arms)}")
-    if ("def due_conditions" in recipe.read(args.script)) != (args.suite == "stream"):
-        raise ValueError("the tier `stream`, and no other, takes a script with the recipe `stream`")
+    is_stream = re.search(r"def due_conditions|\bmp_ppo\b.*\bstream\b", recipe.read(args.script))
+    if bool(is_stream) != (args.suite == "stream"):
+        kinds = "a script with the recipe `stream`, or one that imports mp_ppo.stream"
+        raise ValueError(f"the tier `stream`, and no other, takes {kinds}")
+    args.flags = tiers.with_a_free_name(tier, args.script.stem, args.flags)
     baselines = list(dict.fromkeys(["fine-tuning", *args.baseline, *[tier.best] * is_ours]))
     args.entries = [] if is_ours or args.tune else tiers.entries_of(tier, schedule, baselines)
     args.report_flags = analysis_flags(args.suite, baselines)
@@ -183,10 +186,10 @@ def join_a_tier(args: argparse.Namespace) -> None:
     for path in args.beside:
         args.report_flags += ["--beside", str(path)]
     if args.tune:
-        schedule = schedule.for_tuning()
+        schedule = schedule.first(tier.tuning_tasks)
         args.grid = [args.tune]
-        args.measure = tier.measure
-        args.report_flags = ["--primary", tier.measure]
+        args.measures = tier.measures
+        args.report_flags = [word for x in tier.measures for word in ("--primary", x)]
     args.flags = [*shlex.split(schedule.flags()), *args.flags]
     if args.tune or not is_ours or args.suite != "sequence":  # a report takes in its whole folder
         kind = "tuning" if args.tune else args.suite if is_ours else f"own-{args.suite}"
@@ -213,6 +216,7 @@ def parse_args() -> argparse.Namespace:
     args.seeds = args.seeds or design_of("tuning" if args.tune else args.suite).planned_seeds()
     args.entries = SUITES.get(args.suite, [])
     args.report_flags = []
+    args.off_protocol = []
     args.beside = None  # on a tier, the published runs that its table also shows
     if args.suite in tiers.TIERS:
         try:
@@ -264,6 +268,7 @@ def report_paths(args: argparse.Namespace, plan: Plan) -> list[str]:
 
 def analysis_command(args: argparse.Namespace, plan: Plan) -> list[str]:
     command = [sys.executable, ROOT / "analyze.py", *report_paths(args, plan), *args.report_flags]
+    command += [word for path in args.off_protocol for word in ("--beside", path)]
     command += ["--out", args.out / "report"]
     is_whole = not (args.only or args.flags or args.grid)  # a part may lack an arm or a score
     if args.suite and is_whole:
@@ -308,6 +313,18 @@ def add_to_the_report(args: argparse.Namespace, paths: list[str]) -> None:
         subprocess.run([sys.executable, tool, *paths, *args.beside, "--out", report])
 
 
+def withhold_verdicts(args: argparse.Namespace, paths: list[str]) -> None:
+    """A run that is off the stream's protocol only stands beside the others."""
+    import analyze
+    import benchmark
+
+    runs, _ = analyze.read_runs([*paths, *args.beside])
+    analyze.name_arms(runs, ())
+    for arm, fault in benchmark.faults(runs).items():
+        print(f"{arm} gets no verdict: {fault}")
+        args.off_protocol += [run.path for run in runs if run.arm == arm]
+
+
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     """Trains and analyses. Returns what went wrong, or else the analysis's exit status."""
     for arm in plan.own_arms:
@@ -326,11 +343,13 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
 
     status = 1
     if skipped or any(job.finished for job in jobs):
+        if args.beside is not None and not args.tune:
+            withhold_verdicts(args, report_paths(args, plan))
         status = subprocess.run(analysis_command(args, plan)).returncode
     if status == 0:
         add_to_the_report(args, report_paths(args, plan))
     if args.tune and all(job.finished for job in jobs):
-        print(tune.advice(args.tune, tuned_runs(args, plan), args.measure))
+        print(tune.advice(args.tune, tuned_runs(args, plan), args.measures))
     if reused:
         print(f"{reused} of the {len(plan.jobs)} runs were reused, not trained now.")
     return "\n".join(problems(args, jobs)) or status

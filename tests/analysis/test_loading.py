@@ -105,8 +105,8 @@ DAMAGE = {
     "wrong phase": ("episodes.csv", adding(b"180,2,Env,0,0,1"), "outside its phase"),
     "empty": ("episodes.csv", lambda _: b"", "episodes.csv: No columns"),
     "repeated metric": ("metrics.csv", adding(b"180,dormant,1"), "metrics.csv repeats a row"),
-    "held-out step": ("heldout.csv", adding(b"7,Other,original,4,0,0"), "unknown step or domain"),
-    "held-out domain": ("heldout.csv", replacing(b"original", b"x"), "unknown step or domain"),
+    "held-out step": ("heldout.csv", adding(b"7,Other,original,4,0,0"), "unknown step"),
+    "held-out domain": ("heldout.csv", replacing(b"original", b"x"), "unknown domain"),
 }
 
 

@@ -76,7 +76,7 @@ REFUSED = {
     "--primary nope": "--primary nope is not scored.*'late_return'",
     "--label nope=A": "--label nope=A is not ARM=TEXT.*'gnn'",
     "--label gnn": "--label gnn is not ARM=TEXT",
-    "--label gnn=cnn": "two arms of one experiment get the name cnn",
+    "--label gnn=cnn": "two arms get the name cnn",
     "--arm nope": "--arm nope is no arm.*'gnn'",
     "--column nope": "--column nope is not scored",
     "--until 0": "no finished run",

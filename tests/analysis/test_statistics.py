@@ -244,7 +244,7 @@ def compared(samples, primary=analyze.PRIMARY):
     for side in 0, 1:
         rows = [(*key, value) for key, both in samples.items() for value in both[side]]
         arms.append(pd.DataFrame(rows, columns=["env_id", "metric", "value"]))
-    return pd.DataFrame(analyze.compare_arms(*arms, primary, margin=0.05))
+    return pd.DataFrame(analyze.compare_arms(*arms, primary, margin=0.05, paired=False))
 
 
 NOISE = np.array([-0.02, 0.01, 0, 0.015, -0.005])
@@ -287,9 +287,24 @@ def test_the_rules_error_rates(seeds, collapses, verdict, least, most):
     verdicts = []
     for _ in range(400):
         a, b = rng.normal(0.9, 0.03, (2, seeds))
-        low, high, _ = analyze.welch(a - 0.8 * (rng.random(seeds) < collapses), b, 0.05 / 2)
+        low, high, _ = analyze.t_test(a - 0.8 * (rng.random(seeds) < collapses), b, 0.05 / 2)
         verdicts.append(analyze.verdict(low, high, seeds, margin=0.05))
     assert least <= verdicts.count(verdict) / len(verdicts) <= most
+
+
+@pytest.mark.parametrize(
+    ("gain", "collapses", "least", "most"), [(0, 0, 0, 0.04), (0, 0.2, 0, 0.04), (0.05, 0, 0.8, 1)]
+)
+def test_the_error_rates_of_paired_verdicts(gain, collapses, least, most):
+    """One of two verdicts. Streams have an SD of 0.1, and runs on one stream of 0.025."""
+    rng = np.random.default_rng(0)
+    verdicts = []
+    for _ in range(600):
+        runs = rng.normal(0.6, 0.1, 10) + rng.normal(0, 0.025, (2, 10))
+        a, b = runs - 0.3 * (rng.random((2, 10)) < collapses)
+        low, high, _ = analyze.t_test(a + gain, b, 0.05 / 2, paired=True)
+        verdicts.append(analyze.verdict(low, high, 10, margin=0.05))
+    assert least <= verdicts.count("differs") / len(verdicts) <= most
 
 
 def test_the_bootstrap_of_a_task_switch_redraws_whole_runs():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,3 +188,89 @@ def test_a_stream_refuses_a_trained_task_as_held_out(make):
     variant.check_args(variant.Args(env_ids=(room,), eval_env_ids=(f"{room}@look=3",)))
     with pytest.raises(SystemExit, match="has a trained id"):
         variant.check_args(variant.Args(env_ids=(room,), eval_env_ids=(room,)))
+
+
+def test_packnet_clips_only_the_gradients_of_weights_that_may_move(make, tmp_path, monkeypatch):
+    variant = make("packnet", "ppo_cnn_task")
+    clip, update = torch.nn.utils.clip_grad_norm_, variant.update
+    agents, frozen = [], []
+
+    def watched_clip(*arguments, **options):
+        agent = agents[-1]
+        if agent.begun > agent.pruned > 0:
+            frozen.append(sum(x.grad[owners > 0].abs().sum() for x, owners in agent.with_owners()))
+        return clip(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", watched_clip)
+    monkeypatch.setattr(variant, "update", lambda *x: agents.append(x[1]) or update(*x))
+    flags = [*tiny(variant), "--eval-episodes", "0", "--run-dir", str(tmp_path / "run")]
+    monkeypatch.setattr("sys.argv", ["packnet", *flags])
+    variant.main()
+    assert frozen and not any(frozen)
+
+
+def test_packnet_keeps_a_batch_norms_statistics_after_the_first_task(make, tmp_path):
+    path = tmp_path / "normed_task.py"
+    norm = "self.encoder = nn.Sequential(nn.BatchNorm2d(planes.shape[1]), self.encoder)"
+    source = Path(make("packnet", "ppo_cnn_task").__file__).read_text()
+    path.write_text(source.replace("        if lazy :=", f"        {norm}\n        if lazy :="))
+    flags = "--total-timesteps 256 --eval-episodes 0 --keep-checkpoints".split()
+    train(path, tmp_path / "run", *flags)
+    saved = [weights(tmp_path / "run", f"checkpoints/{x}.pt") for x in (0, 64, 256)]
+    start, first, last = (x["encoder.0.running_mean"] for x in saved)
+    assert not start.equal(first) and first.equal(last)
+
+
+@pytest.mark.parametrize(
+    ("names", "is_blind"), [("sure_rehearsal", True), ("self_imitation", False)]
+)
+def test_sure_rehearsal_cannot_see_a_switch(make, tmp_path, names, is_blind):
+    """One room under two ids: only a method that is told of the switch can act differently."""
+    variant = make(names, "ppo_cnn_task")
+    room = "MiniGrid-Empty-Random-5x5-v0"
+    flags = "--phase-steps 256 --total-timesteps 512 --num-steps 64 --eval-episodes 0".split()
+    for name, ids in {"one": [room], "two": [room, f"{room}@max_steps=100"]}.items():
+        train(variant, tmp_path / name, *flags, "--env-ids", *ids)
+    one, two = weights(tmp_path / "one"), weights(tmp_path / "two")
+    assert one["wins.written"] > 0
+    assert all(one[key].equal(two[key]) for key in one) == is_blind
+    assert (config(tmp_path / "two")["told"] == []) == is_blind
+
+
+def test_sure_rehearsal_shares_its_slots_and_keeps_the_surer_label(make):
+    variant = make("sure_rehearsal", "ppo_cnn_task")
+    choices = variant.Agent(variant.Args(rehearsal_size=900, view_size=3)).choices
+
+    def saying(*policy):
+        return lambda views: [torch.tensor([*policy, *[0] * 5]).log().expand(len(views), -1)]
+
+    for rollout in range(3):
+        choices.add(saying(0.6, 0.4), torch.full((5 + 50 * rollout, 3, 3, 3), rollout).byte())
+    assert choices.views[:, 0, 0, 0].bincount().tolist() == pytest.approx([300] * 3, abs=50)
+    for policy, kept in [((0.1, 0.9), 0.6), ((0.55, 0.45), 0.6), ((0.8, 0.2), 0.8)]:
+        choices.ask_again(saying(*policy))
+        assert choices.labels[:, 0].tolist() == pytest.approx([kept] * 900)
+
+    def uniform(views):
+        return [torch.zeros(len(views), 7)]
+
+    kl = 0.8 * np.log(0.8 * 7) + 0.2 * np.log(0.2 * 7)
+    assert choices.loss(uniform, 10, power=4).item() == pytest.approx(0.8**4 * kl, rel=1e-5)
+
+
+def test_a_stream_counts_what_lies_outside_buffers_at_its_largest(tmp_path):
+    source = (ROOT / "examples" / "ppo_stream.py").read_text()
+    mark = "    # EDIT: what must be kept of this phase"
+    hoard = """
+    agent.notes = {"views": [np.zeros(100_000, np.uint8), torch.zeros(50_000)]}
+    Agent.counts = list(range(10_000))
+    globals()["HOARD"] = deque([bytes(300_000)] * (phase == 0))
+"""
+    stored = []
+    for name, text in {"plain": source, "hoard": source.replace(mark, hoard + mark)}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+        flags = [*tiny("task"), *SHORT_STREAM, "--total-timesteps", 128, "--looks", 1]
+        flags += ["--env-ids", *SMALL_TASKS[:2], "--eval-episodes", 0]
+        assert run(tmp_path / f"{name}.py", *flags, "--run-dir", tmp_path / name).code == 0
+        stored.append(config(tmp_path / name)["stored"])
+    assert stored[1] - stored[0] == 100_000 + 200_000 + 80_000 + 300_000

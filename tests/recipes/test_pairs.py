@@ -13,7 +13,9 @@ ENCODERS = {"attention", "edge_index", "objects", "cells", "projections", "small
 SINGLE_VIEWS = {"ewc", "replay", "reservoir", "self_imitation"}
 AT_SWITCHES = {"ewc", "l2", "replay", "reservoir", "shrink_perturb"}
 TASK_ONLY = {"ewc", "l2", "replay", "reservoir", "stream", "joint", "task_id", "reset"}
-INCLUDED = {name: recipe.included(name) for name in recipe.RECIPES}
+TASK_ONLY |= {"sure_rehearsal"}
+RECIPES = [name for name in recipe.RECIPES if name != "forget_wins"]  # it comes with self_imitation
+INCLUDED = {name: set(recipe.included(name)) - {"map"} for name in RECIPES}  # the map gives way
 CLASHES = {
     "pixels": {"rare_rewards", "task_id"},
     "memory": SINGLE_VIEWS | {"task_id", "reuse"},
@@ -22,6 +24,7 @@ CLASHES = {
     "packnet": AT_SWITCHES,
     "reset": AT_SWITCHES | {"joint", "packnet"},
     "random_looks": TASK_ONLY,
+    "sure_rehearsal": {"packnet", "reset"},
 }
 
 
@@ -39,7 +42,7 @@ def base_of(names):
 @cache
 def groups():
     """A few large groups, so that each pair that combines lies in one of them."""
-    left = {pair for pair in combinations(recipe.RECIPES, 2) if not is_refused(pair)}
+    left = {pair for pair in combinations(RECIPES, 2) if not is_refused(pair)}
 
     def gain(name):
         return sum((name, x) in left or (x, name) in left for x in group)
@@ -47,7 +50,7 @@ def groups():
     found = []
     while left:
         group = list(min(left))
-        while fit := [x for x in recipe.RECIPES if x not in group and not is_refused([*group, x])]:
+        while fit := [x for x in RECIPES if x not in group and not is_refused([*group, x])]:
             group.append(max(fit, key=gain))
         left = {pair for pair in left if not set(pair) <= set(group)}
         found.append("+".join(group))
@@ -55,7 +58,7 @@ def groups():
 
 
 def test_what_does_not_combine_is_refused_by_name():
-    pairs = [pair for pair in combinations(recipe.RECIPES, 2) if is_refused(pair)]
+    pairs = [pair for pair in combinations(RECIPES, 2) if is_refused(pair)]
     assert ("memory", "replay") in pairs
     for pair in pairs:
         parts = [*pair, *recipe.included(pair[0]), *recipe.included(pair[1])]
@@ -67,7 +70,7 @@ def test_what_does_not_combine_is_refused_by_name():
 def covering_groups():
     """So many of the groups that each recipe lies in one."""
     found = []
-    left = set(recipe.RECIPES)
+    left = set(RECIPES)
     candidates = groups()
     while left:
         found.append(max(candidates, key=lambda names: len(left & set(names.split("+")))))

@@ -64,7 +64,10 @@ FITS = {
     "reset": "task",
     "reuse": "ppo",
     "map": "task",
+    "forget_wins": "ppo",
+    "sure_rehearsal": "task",
 }
+WHOLE = {"forget_wins": "self_imitation"}  # it cannot stand alone
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 
 
@@ -81,7 +84,7 @@ def flat(agent):
 def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
     assert recipe.refreshed(name) == recipe.RECIPES[name].read_text()
     for base, size in zip(bases(name), (5, 9, 3, 7), strict=False):
-        variant = make(name, base)
+        variant = make(WHOLE.get(name, name), base)
         agent = variant.Agent(variant.Args(view_size=size))
         logits = agent(random_views(variant, count=2, view_size=size))[0]
         assert logits.shape == (2, 7)
@@ -90,7 +93,7 @@ def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
 @pytest.mark.parametrize("command", ["check --ignore I001,E402", "format --diff"])
 def test_variants_keep_the_scripts_style(tmp_path, command):
     for name in recipe.RECIPES:
-        code = recipe.apply(name, ROOT / f"{bases(name)[-1]}.py")
+        code = recipe.apply(WHOLE.get(name, name), ROOT / f"{bases(name)[-1]}.py")
         (tmp_path / f"{name}.py").write_text(stamped(code))  # a bundle's label is long
     options = ["--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
     subprocess.run([sys.executable, "-m", "ruff", *command.split(), *options], check=True)
@@ -117,6 +120,7 @@ def test_variants_keep_the_scripts_style(tmp_path, command):
         ("relations", "max_nodes", 4),
         ("stream", "looks", 0),
         ("packnet", "packnet_at", 2),
+        ("sure_rehearsal", "rehearsal_size", 0),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(make, name, flag, value):

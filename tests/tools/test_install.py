@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tomllib
 
+import analyze
+import benchmark
 from harness import NAMES, ROOT, assert_same_run, config, run, tiny
 from own_project import FLAGS, write_project
 
@@ -35,7 +37,7 @@ def call(*command, **options):
 def test_an_install_gives_every_command(tmp_path):
     source = tmp_path / "source"
     site = tmp_path / "site"
-    for folder in "tools", "recipes", "docs/results/sequence", "docs/results/stream":
+    for folder in "tools", "recipes", "envs", "docs/results/sequence", "docs/results/stream":
         shutil.copytree(ROOT / folder, source / folder)
     for path in *ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE":
         shutil.copy(path, source)
@@ -44,11 +46,11 @@ def test_an_install_gives_every_command(tmp_path):
     call(sys.executable, "-m", "pip", "install", *options, site, *source.glob("dist/*.whl"))
     shutil.rmtree(source)
 
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+
     def command(line):
         name, *words = line.split()
-        return call(
-            site / "bin" / name, *words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
-        )
+        return call(site / "bin" / name, *words, **options)
 
     assert all((site / "bin" / name).exists() for name in [*NAMES, "analyze"])
     flags = " ".join([*tiny("domain"), "--total-timesteps 64"])
@@ -56,6 +58,14 @@ def test_an_install_gives_every_command(tmp_path):
     assert config(tmp_path / "first")["fingerprint"]["modules"] == ""
     command("mp-ppo-recipe make small_cnn+text ppo_cnn_domain.py --out mine.py")
     assert "sequence/runs.zip" in command("mp-ppo-reproduce sequence --script mine.py --dry-run")
+
+    command(f"ppo_cnn_domain {flags} --env-id envs.match:Match-v0 --eval-episodes 0")
+
+    shutil.copy(ROOT / "examples" / "sb3_stream.py", tmp_path)
+    short = "--env-ids envs.cue:Cue-v0 --looks 2 --task-steps 1000 --phase-steps 1000"
+    flags = f"{short} --total-timesteps 2000 --eval-episodes 1 --run-dir sb3".split()
+    call(sys.executable, "sb3_stream.py", *flags, **options)
+    assert list(benchmark.table(analyze.load(tmp_path / "sb3"))["Told"]) == ["nothing"]
 
     write_project(tmp_path)
     flags = " ".join(FLAGS)

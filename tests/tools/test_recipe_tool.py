@@ -208,3 +208,24 @@ def test_a_variant_of_an_edited_copy_stays_edited(tmp_path):
 def test_what_does_not_combine_is_named(names, script, cause):
     with pytest.raises(SystemExit, match=cause):
         recipe.apply(names, ROOT / f"{script}.py")
+
+
+@pytest.mark.parametrize(
+    ("names", "base", "without", "has_map"),
+    [
+        ("solver", "ppo_gnn_task", [], True),
+        ("solver", "ppo_gnn_task", ["map"], False),
+        ("solver", "ppo_gnn_domain", [], False),
+        ("solver+objects", "ppo_gnn_task", ["projections"], False),
+        ("solver+stream", "ppo_gnn_task", ["text"], False),
+        ("solver+stream+map", "ppo_gnn_task", [], True),
+    ],
+)
+def test_the_solver_has_its_map_where_that_fits(names, base, without, has_map):
+    assert ("class Mapper" in recipe.apply(names, ROOT / f"{base}.py", without)) == has_map
+
+
+def test_a_recipe_that_builds_on_another_goes_with_it():
+    assert ".wins" not in recipe.apply("solver", ROOT / "ppo_gnn_task.py", ["self_imitation"])
+    with pytest.raises(SystemExit, match="needs a script with class Wins"):
+        recipe.apply("forget_wins", ROOT / "ppo_gnn_task.py")

@@ -1,5 +1,7 @@
 """A user's script, schedule and tuning on the benchmark's tiers."""
 
+import re
+import shutil
 from argparse import Namespace
 from functools import cache
 from pathlib import Path
@@ -56,7 +58,7 @@ def test_a_script_joins_the_published_runs(planned, name, seeds):
 def test_the_best_published_arm_is_the_one_that_a_script_meets(name):
     tier = tiers.TIERS[name]
     scores = analyze.score_runs(published(name))
-    own = scores.query("env_id == 'all' and metric == @tier.measure and arm in @tier.arms.keys()")
+    own = scores.query("env_id == 'all' and metric in @tier.measures and arm in @tier.arms.keys()")
     assert own.groupby("arm")["value"].mean().drop("joint").idxmax() == tier.best
 
 
@@ -116,12 +118,29 @@ def test_a_flag_is_tuned_on_the_tasks_and_seeds_of_ours(planned):
     assert tried == [f"--my-coef {x} --seed {seed}" for seed in (101, 102) for x in (1, 10)]
 
 
+def test_on_the_stream_a_flag_is_tuned_on_the_whole_schedule_that_was_asked_for(planned):
+    shutil.copy(ROOT / "examples" / "ppo_stream.py", "mine.py")
+    runs, analysis = planned(
+        "stream --script mine.py --tune gamma=0.9,1 -- --total-timesteps 504000"
+    )
+    schedule = tiers.TIERS["stream"].schedule._replace(total_timesteps=504_000)
+    assert len(runs) == 4 and all(schedule.flags() in run for run in runs)
+    assert "--primary lifetime_return --primary final_performance" in analysis
+
+
+@pytest.mark.parametrize("line", ["ewc.py", "mine.py -- --exp-name ewc"])
+def test_a_script_may_be_called_like_a_published_arm(planned, line):
+    shutil.copy("mine.py", "ewc.py")
+    runs, _ = planned(f"sequence --seeds 1 --script {line}")
+    assert re.findall(r"--exp-name (\S+)", runs[0]) == ["my-ewc"]
+
+
 @pytest.mark.parametrize(("best", "is_edge"), [("0.1", True), ("1", False), ("1e1", True)])
 def test_tuning_names_the_best_value_and_warns_at_an_edge(tmp_path, best, is_edge):
     axis = parse_axis("coef=1,1e1,0.1")
     curves = {x: {"A": [0, 0.9, 0.5], "B": [0, 0.9, 0.2 + 0.4 * (x == best)]} for x in axis.values}
     folders = {x: [task_run(tmp_path, scores=curves[x], coef=x)] for x in axis.values}
-    text = tune.advice(axis, folders, "final_performance")
+    text = tune.advice(axis, folders, ["final_performance"])
     assert f"best: --coef {best}" in text and f"{best}: 0.550" in text
     assert ("edge" in text) == is_edge
 

@@ -240,7 +240,7 @@ DESIGNS = {
     ),
     "stream": Design(
         baselines=("fine-tuning", "joint", "reservoir-cnn-no-ids"),
-        primary=("lifetime_return", "final_performance", "forgetting"),
+        primary=("lifetime_return", "final_performance"),
     ),
     "smoke": Design(2),
 }

@@ -23,9 +23,8 @@ class Schedule(NamedTuple):
         words += ["--looks", self.looks] if self.looks else []
         return shlex.join(map(str, words))
 
-    def for_tuning(self) -> "Schedule":
-        env_ids = self.env_ids[:3]
-        return self._replace(env_ids=env_ids, task_steps=self.task_steps[:3], total_timesteps=0)
+    def first(self, tasks: int | None) -> "Schedule":
+        return self._replace(env_ids=self.env_ids[:tasks], task_steps=self.task_steps[:tasks])
 
     def alone(self, env_id: str) -> "Schedule":
         steps = self.task_steps[self.env_ids.index(env_id)]
@@ -47,9 +46,10 @@ class Arm(NamedTuple):
 class Tier(NamedTuple):
     schedule: Schedule
     arms: dict[str, Arm]
-    best: str  # the published arm with the highest `measure`, apart from the joint bound
-    measure: str
+    best: str  # the published arm with the highest mean of the `measures`, apart from `joint`
+    measures: tuple[str, ...]  # their mean also judges the values of --tune
     references: dict[str, Arm]  # each of these agents also learns each task alone
+    tuning_tasks: int | None = None  # --tune takes so many of the first tasks, or all
 
 
 class Method(NamedTuple):
@@ -85,6 +85,7 @@ STREAM = (
     "DoorKey-5x5 LavaGapS6 KeyCorridorS3R1 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
 )
 STREAM_IDS = tuple(f"MiniGrid-{name}-v0@max_steps=100" for name in STREAM.split())
+CEILING = "perfect-play"  # the row of dev/ceiling.py
 VIEWS = 10  # that a method may keep of earlier tasks
 SOLVER = Arm("solver+stream", without=("text",))
 GRAPH = Arm("solver+stream+relations", "--max-nodes 12", without=("projections", "text"))
@@ -108,14 +109,15 @@ TIERS = {
         Schedule(tuple(SEQUENCE), tuple(SEQUENCE.values()), 10_000, 16),
         SEQUENCE_ARMS,
         best="reservoir",
-        measure="final_performance",
+        measures=("final_performance",),
         references={"alone": Arm(SEQUENCE_AGENT)},
+        tuning_tasks=3,
     ),
     "stream": Tier(
         Schedule(STREAM_IDS, (12_000,) * len(STREAM_IDS), 4000, 8, looks=3),
         STREAM_ARMS,
         best="ewc",
-        measure="lifetime_return",
+        measures=("lifetime_return", "final_performance"),
         references={"alone": SOLVER, "alone-relations": GRAPH, "alone-cnn-no-ids": CNN},
     ),
 }
@@ -145,7 +147,17 @@ def labels_of(env_ids: tuple[str, ...]) -> dict[str, str]:
 def tuning_entry(name: str, value: float) -> Entry:
     label = f"{name}-{value}"
     arm = Arm(f"{SEQUENCE_AGENT}+{name}", f"{METHODS[name].flag} {value}")
-    return arm.entry(label, label, TIERS["sequence"].schedule.for_tuning())
+    tier = TIERS["sequence"]
+    return arm.entry(label, label, tier.schedule.first(tier.tuning_tasks))
+
+
+def with_a_free_name(tier: Tier, stem: str, flags: list[str]) -> list[str]:
+    """A user's arm that is called like one of ours becomes my-NAME."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--exp-name", "--exp_name", default=stem)
+    given, others = parser.parse_known_args(flags)
+    is_taken = given.exp_name in {*tier.arms, *tier.references, CEILING}
+    return [*others, "--exp-name", f"my-{given.exp_name}"] if is_taken else flags
 
 
 def split_flags(usual: Schedule, flags: list[str]) -> tuple[Schedule, list[str]]:

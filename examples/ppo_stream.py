@@ -1,0 +1,1369 @@
+"""The stream's agent, with nothing against forgetting. Copy it, and add your method.
+
+    python ppo_stream.py --seed 1
+
+If your method is told more about the tasks, change the line below that begins with "Told".
+
+The algorithm:  Settings, Experiment, Inputs, Encoder, Agent, PPO, Training
+Its support:    Speed, Evaluation, Fingerprint, Run folder, Command line
+
+Search for "EDIT:" to find where a change goes. This is ppo_gnn_task.py with the recipes below,
+one of which puts a cheaper encoder in the place of its graph.
+
+Solver: the agent that solves MiniGrid's standard tasks, under one name.
+    It is the recipes below, with a higher learning rate and discount, and a lower entropy bonus. It
+    plays 20 copies side by side, since acting pays more for each pass through the network than for
+    its size.
+
+Count bonus: pay the agent for views that are new to its episode, and rare in its life.
+    The first time that an episode meets a view, it earns --bonus-coef / sqrt(n), where n counts the
+    episodes that have met that view. Meeting it again earns nothing. The view at the reset is not
+    yet met, so standing still pays once, at an episode's first step, and never after. Views are
+    counted by their hash, in a table of fixed size. Logged returns stay the environment's own.
+    Source: counts by hashing (Tang et al. 2017), paid once an episode as in NovelD (Zhang et al.
+    2021).
+
+Projections: an encoder that asks only in which rows and columns each kind of thing lies.
+    Each plane is added up along every row, along every column, and over the left, the right and the
+    whole of the view, and each sum is capped at 1. The cells within two steps of the agent also
+    count one by one. Two linear layers follow. It takes the graph's place and passes no messages,
+    so it is several times cheaper. It knows that a key and something red lie in one column, but not
+    that the key is red.
+
+Self-imitation: do again what once paid better than the critic now expects.
+    The agent keeps the newest steps of the episodes that it won, each with its discounted return G.
+    Loops are cut out. A loop ends in the place and with the view of its start, earns nothing, and
+    leaves no door or thing changed. The place is read from the world, in training only. A loop that
+    changes something hidden, such as how much of a mission is done, is cut by mistake. Each
+    minibatch draws some, and with gap = max(G - value, 0) the loss gains -gap x log-probability and
+    a small pull on the value.
+    Source: self-imitation learning (Oh et al. 2018), which keeps every episode whole and draws its
+    steps by their gap.
+
+Fast walls: make the view quickly in worlds whose walls hide things, such as DoorKey.
+    The scripts read the view straight from the grid only where walls hide nothing. This does it
+    everywhere, row by row from the agent outwards, and looks only at cells that the light reaches.
+    It gives MiniGrid's own view, bit for bit, so a run is the same with it and without.
+
+Forget wins: empty the memory of self-imitation at a switch, since otherwise it would be rehearsal.
+    Told: the switches
+
+Idle mask: learn which actions do nothing here, and seldom try them.
+    A small network sees two cells, the carried and the faced one, and guesses for each action
+    whether it will change the view. The logits gain log(guess + --mask-floor), so no action is ever
+    forbidden. It knows no rule of MiniGrid: it learns from the agent's own steps. A weak pull on
+    made-up pairs of cells keeps it from ruling out what was never tried. It learns after each
+    update, so the update sees the policy that acted.
+    Source: a network that learns which actions to drop, as in Zahavy et al. 2018. That one is told
+    by its environment which actions failed, and forbids them.
+
+Rare rewards: the input and the PPO settings for tasks that seldom pay.
+    It changes five defaults and nothing else. Cells are one-hot, the learning rate and the entropy
+    bonus are higher, and advantages are divided by their SD plus 0.05, which standardises large
+    ones and does not magnify noise.
+
+Stream: a long run of tasks, each of which comes back in other looks.
+    Each of --env-ids becomes --looks tasks, with @look=0, @look=1 and so on in its id. Look 0 is
+    the original, and the others relabel types and colours at random. The tables and the order of
+    the visits follow from the seed alone. Each phase evaluates the task that it trained. A survey
+    evaluates all the tasks met so far. That is costly, so there are only --surveys of them in a
+    pass through all the tasks.
+
+Touch bonus: pay the agent for holding one thing up to another, if it has seldom done so.
+    Most new views are the same room from another side. Progress is mostly a new pair of a carried
+    and a faced cell: a key in hand, then that key at a locked door, then at an open one. The first
+    time that an episode meets a pair, it earns --touch-coef / sqrt(n), where n counts the episodes
+    that have met it.
+    Source: counts by hashing (Tang et al. 2017), here of two cells in place of the whole view.
+
+Zero-mean bonus: take the usual bonus off every step, so that merely staying alive earns nothing.
+    A bonus that is never negative pays for long episodes. Where some action ends the episode, the
+    agent then learns to avoid it, even if the same action wins elsewhere. This subtracts the
+    running mean of all that is added to the task's own reward, by a recipe or at an EDIT mark.
+    Source: reward centring (Naik et al. 2024), here of the bonus alone.
+"""
+
+import csv
+import json
+import os
+import random
+import re
+import shlex
+import sys
+import threading
+import time
+import zipfile
+import zlib
+from ast import literal_eval
+from collections import deque
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from functools import lru_cache, partial
+from hashlib import sha256
+from importlib import import_module, metadata
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+from warnings import warn
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
+from minigrid.core.grid import Grid, Wall
+from minigrid.core.roomgrid import MiniGridEnv, RoomGrid
+from minigrid.envs.babyai.core import roomgrid_level
+from numpy import ndarray as Array
+from numpy.random import Generator, default_rng
+from PIL import Image
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+Episode = dict[str, Any]  # the info of its last step, and the "step" of the rollout at its end
+Scalars = dict[str, float]  # figures to log, by name
+
+
+# ==== Settings ====================================================================================
+@dataclass
+class Args:
+    exp_name: str = Path(__file__).stem
+    """names the run folder, and the arm in analyze.py"""
+    seed: int = 1
+    """every random stream derives from it"""
+    cuda: bool = True
+    """train on a GPU when there is one"""
+    torch_deterministic: bool = True
+    """on a GPU, choose kernels that repeat their results"""
+    precision: Literal["auto", "fp32", "bf16"] = "fp32"
+    """the encoder's arithmetic; this one is too small to gain from bf16"""
+    track: bool = False
+    """mirror TensorBoard to Weights & Biases"""
+    capture_video: bool = False
+    """after training, save a GIF of each evaluated condition"""
+    run_dir: str = ""
+    """where to write; by default, a new folder under runs/"""
+    resume: bool = False
+    """continue the run in --run-dir with its saved flags, or start it"""
+    resume_edited: bool = False
+    """let --resume go on with edited code, if all that the edit remembers is in buffers"""
+    keep_checkpoints: bool = False
+    """also keep the weights of every phase"""
+    init_from: str = ""
+    """start from the weights in this run folder; {seed} in its path stands for --seed"""
+
+    # >>> experiment
+    env_ids: tuple[str, ...] = (
+        "MiniGrid-DoorKey-5x5-v0@max_steps=100",
+        "MiniGrid-LavaGapS6-v0@max_steps=100",
+        "MiniGrid-KeyCorridorS3R1-v0@max_steps=100",
+        "MiniGrid-MultiRoom-N2-S4-v0@max_steps=100",
+        "MiniGrid-Unlock-v0@max_steps=100",
+        "MiniGrid-SimpleCrossingS9N1-v0@max_steps=100",
+        "MiniGrid-DistShift1-v0@max_steps=100",
+    )
+    """MiniGrid tasks, taken in turn; module:id imports your module first"""
+    task_steps: tuple[int, ...] = (12_000,)
+    """steps in a visit to a task, in whole phases: one value, or one for each"""
+    total_timesteps: int = 252_000
+    """steps to train, over all environment copies together; rounded down to suit --num-envs"""
+    # <<< experiment
+    # >>> encoder
+    # <<< encoder
+    features: Literal["ids", "scaled", "onehot", "relational"] = "onehot"
+    """how a cell is described; scaled is ids / 255; relational is blind to relabelling"""
+    observe_mission: bool = False
+    """add a plane that marks the objects which the mission names"""
+    phase_steps: int = 4000
+    """steps in a phase, which ends with an evaluation and a checkpoint; rounded likewise"""
+    eval_episodes: int = 8
+    """episodes for each condition in an evaluation; 0 turns evaluation off"""
+
+    learning_rate: float = 1e-3
+    """Adam's step size"""
+    anneal_lr: bool = False
+    """lower it linearly to 0 over the whole run; off, since late tasks must be learned too"""
+    num_envs: int = 20
+    """environment copies played side by side; many make acting cheaper"""
+    num_steps: int = 50
+    """steps of each copy in a rollout"""
+    gamma: float = 0.98
+    """discount for each step"""
+    gae_lambda: float = 0.95
+    """0 gives one-step advantages, 1 gives whole returns"""
+    num_minibatches: int = 4
+    """gradient steps in a pass over a rollout"""
+    update_epochs: int = 4
+    """passes over each rollout"""
+    clip_coef: float = 0.2
+    """how far the probability ratio may move from 1 (epsilon in Eq. 1)"""
+    ent_coef: float = 0.01
+    """weight of the entropy bonus"""
+    vf_coef: float = 1.0
+    """weight of half the mean squared value error; 1 equals Stable-Baselines3's 0.5"""
+    max_grad_norm: float = 0.5
+    """longer gradients are scaled down to this length"""
+    norm_adv: bool = True
+    """standardise each minibatch's advantages"""
+    norm_adv_eps: float = 0.05
+    """added to their SD by --norm-adv; 0.05 standardises large advantages and spares noise"""
+    eval_env_ids: tuple[str, ...] = ()
+    """environments that are evaluated and never trained"""
+    view_size: int = 7
+    """cells along each side of the agent's view; odd"""
+    # EDIT: a flag is a field with a default. Its limits go in check_args.
+    bonus_coef: float = 0.02
+    """the reward for a view that no episode has met before"""
+    mask_floor: float = 0.02
+    """an action that seems idle keeps this share of its odds"""
+    imitation_size: int = 5000
+    """steps remembered"""
+    imitation_batch: int = 64
+    """steps drawn for a minibatch"""
+    imitation_coef: float = 0.4
+    """weight of the imitation loss"""
+    looks: int = 3
+    """looks in which each task comes"""
+    surveys: int = 7
+    """evaluations of all the tasks met so far, in a cycle"""
+    touch_coef: float = 0.2
+    """the reward for a pair of a carried and a faced cell that no episode has met before"""
+
+
+# ==== Experiment ==================================================================================
+# >>> experiment
+EXPERIMENT = "task"
+DOMAINS = ("original",)
+
+
+def schedule(args: Args) -> tuple[str, ...]:
+    """The environments that the phases take in turn (Definition 2). A visit repeats its task."""
+    visits = np.resize(args.task_steps or args.phase_steps, len(args.env_ids)) // args.phase_steps
+    order = default_rng(derive_seed(args.seed, "order")).permutation(len(visits))
+    return tuple(np.repeat(np.array(args.env_ids)[order], visits[order]).tolist())
+
+
+class Look(gym.ObservationWrapper):
+    """Shows objects under other labels, and leaves the world as it is."""
+
+    def __init__(self, env: gym.Env, seed: int) -> None:
+        super().__init__(env)
+        rng = default_rng(seed)
+        things = list(object_types().values())
+        self.types = np.arange(table_sizes()[0])  # real id -> shown id
+        self.types[things] = rng.permutation(things)
+        self.colours = rng.permutation(table_sizes()[1])
+
+    def observation(self, view: Array) -> Array:
+        is_object = view[..., 0] > OBJECT_TO_IDX["empty"]  # empty and unseen have no colour
+        view[..., 0] = self.types[view[..., 0]]  # in place: GridView hands over a new array
+        view[..., 1] = self.colours[view[..., 1]] * is_object
+        return view
+
+
+def due_conditions(args: Args, step: int) -> list[tuple[str, str]]:
+    """The task that was trained last, and at a survey all that were met or are held out."""
+    phases = -(-step // args.phase_steps)
+    period = -(-len(schedule(args)) // args.surveys)
+    due = [task_of(args, max(phases - 1, 0))]
+    if phases % period == 0 or step == args.total_timesteps:
+        due += [*schedule(args)[:phases], *args.eval_env_ids]
+    return [condition for condition in conditions(args) if condition[0] in due]
+
+
+def make_train_env(args: Args, phase: int) -> gym.Env:
+    return make_env(args, task_of(args, phase))
+
+
+def make_eval_env(args: Args, env_id: str, domain: str) -> Any:
+    return make_env(args, env_id)  # this experiment has only the original domain
+
+
+def check_experiment(args: Args) -> None:
+    require(args.env_ids, "--env-ids needs at least one id")
+    if not any("@look=" in env_id for env_id in args.env_ids):  # or they are listed already
+        args.env_ids = tuple(f"{x}@look={i}" for i in range(args.looks) for x in args.env_ids)
+        args.task_steps *= args.looks if len(args.task_steps) > 1 else 1
+    args.env_ids = tuple(full_env_id(args, env_id) for env_id in args.env_ids)
+    held_out = {full_env_id(args, x if "@look=" in x else f"{x}@look=0") for x in args.eval_env_ids}
+    require(held_out.isdisjoint(args.env_ids), "--eval-env-ids has a trained id")
+    is_listed = len(args.task_steps) in (0, 1, len(args.env_ids))
+    require(is_listed, "--task-steps needs one value, or one for each task")
+    for steps in args.task_steps:
+        is_valid = steps % args.phase_steps == 0 and 1 <= steps // args.phase_steps <= 10_000
+        require(is_valid, f"--task-steps {steps} must be 1 to 10,000 phases of {args.phase_steps}")
+    is_resumed = args.resume and Path(args.run_dir, "config.json").exists()
+    cycle = 0 if is_resumed else np.resize(args.task_steps, len(args.env_ids)).sum()
+    require(cycle <= args.total_timesteps, f"--task-steps need --total-timesteps {cycle} or more")
+
+
+# <<< experiment
+# ==== Inputs ======================================================================================
+def object_types() -> dict[str, int]:
+    """The id of each kind of object, with any that an environment's module has added."""
+    return {x: i for x, i in OBJECT_TO_IDX.items() if x not in {"unseen", "empty", "agent"}}
+
+
+def table_sizes() -> list[int]:
+    """How many ids of types, colours and states there are."""
+    return [max(table.values()) + 1 for table in (OBJECT_TO_IDX, COLOR_TO_IDX, STATE_TO_IDX)]
+
+
+class GridView(gym.ObservationWrapper):
+    """Shows a (7, 7, 3) view, indexed [x, y]: type, colour, state. The mission is a fourth."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__(env)
+        self.args = args
+        self.world: Any = env.unwrapped
+        shape = (args.view_size, args.view_size, 4 if args.observe_mission else 3)
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        highest = np.full((*shape[:2], 3), table_sizes()) - 1
+        highest[..., 2] += args.features != "onehot"  # a whole grid has the agent's direction there
+        self.ids = gym.spaces.Box(0, highest, dtype=np.int64)
+
+    def observation(self, obs: Any) -> Array:
+        parts = obs if isinstance(obs, dict) else {"image": obs}
+        if not self.ids.contains(parts.get("image", np.zeros(0))):
+            sys.exit(f"error: {self.world.spec.id} must show MiniGrid's ids, in --view-size rows")
+        view = parts["image"].astype(np.uint8)
+        mission = parts["mission"] if isinstance(parts.get("mission"), str) else self.world.mission
+        if self.args.observe_mission:
+            view = np.dstack([view, named_objects(mission)[view[..., 0], view[..., 1]]])
+        return view
+
+    def step(self, action: int) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
+        view, reward, terminated, truncated, info = super().step(action)
+        info = {"is_success": terminated and float(reward) > 0} | info
+        info["task_reward"] = float(reward)  # without any bonus
+        info.pop("episode", None)  # make_env records its own
+        return view, reward, terminated, truncated, info
+
+
+class CountBonus(gym.Wrapper):
+    def __init__(self, env: gym.Env, meetings: Array, coef: float) -> None:
+        super().__init__(env)
+        self.meetings = meetings  # shared by all copies
+        self.coef = coef
+        self.met: set[int] = set()  # in this episode
+
+    def step(self, action: int) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
+        view, reward, terminated, truncated, info = super().step(action)
+        slot = zlib.crc32(info.get("real_view", view)[..., :3].tobytes()) % len(self.meetings)
+        if slot not in self.met:
+            self.met.add(slot)
+            self.meetings[slot] += 1
+            reward += self.coef / self.meetings[slot] ** 0.5
+        if terminated or truncated:
+            self.met.clear()
+        return view, reward, terminated, truncated, info
+
+
+class TouchBonus(gym.Wrapper):
+    def __init__(self, env: gym.Env, touches: Array, coef: float) -> None:
+        super().__init__(env)
+        self.touches = touches  # shared by all copies
+        self.coef = coef
+        self.met: set[int] = set()  # in this episode
+
+    def step(self, action: int) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
+        view, reward, terminated, truncated, info = super().step(action)
+        pair = info.get("real_view", view)[len(view) // 2, -2:, :3]
+        slot = zlib.crc32(pair.tobytes()) % len(self.touches)
+        if slot not in self.met:
+            self.met.add(slot)
+            self.touches[slot] += 1
+            reward += self.coef / self.touches[slot] ** 0.5
+        if terminated or truncated:
+            self.met.clear()
+        return view, reward, terminated, truncated, info
+
+
+def make_env(args: Args, env_id: str) -> Any:
+    name, *settings = env_id.split("@")  # as in MiniGrid-DoorKey-8x8-v0@size=6@max_steps=100
+    options = {key: literal_eval(value) for key, _, value in (x.partition("=") for x in settings)}
+    look = options.pop("look", 0)
+    env = gym.make(name, disable_env_checker=True, **options)
+    prepare_world(args, env.unwrapped)
+    # EDIT: a wrapper that changes the task, or ends episodes, goes here.
+    env = GridView(env, args)
+    env = Look(env, derive_seed(args.seed, "look", look)) if look else env
+    env = gym.wrappers.RecordEpisodeStatistics(env)
+    # EDIT: one that shapes rewards goes here. Logs and evaluations do not see it.
+    return env
+
+
+@lru_cache(maxsize=1024)
+def named_objects(mission: str) -> Array:
+    """A (type, colour) table with 1 for what is named: "the red door", "a key", "an object"."""
+    named = np.zeros(table_sizes()[:2], np.uint8)
+    avoided = r"\b(avoid|without|(not|never|don't) \w+).*?(?=\b(get|go|reach|find|pick|open)\b|$)"
+    wanted = re.sub(avoided, "", mission.lower())
+    colours = "|".join(map(re.escape, COLOR_TO_IDX))
+    nouns = "|".join(map(re.escape, object_types()))
+    for colour, noun in re.findall(rf"\b(?:({colours}) )?({nouns}|object)s?\b", wanted):
+        names = ("door", "key", "ball", "box") if noun == "object" else (noun,)
+        columns = COLOR_TO_IDX[colour] if colour else slice(None)
+        for name in names:
+            named[OBJECT_TO_IDX[name], columns] = 1
+    return named
+
+
+def to_planes(views: Tensor, features: str) -> Tensor:
+    """Views (batch, 7, 7, 3 or 4) -> float planes (batch, channels, 7, 7)."""
+    planes = [views[..., :3]]
+    if features == "scaled":
+        planes = [views[..., :3] / 255]
+    elif features == "onehot":
+        blanks = [torch.zeros(*views.shape[:3], n, device=views.device) for n in table_sizes()]
+        planes = [x.scatter_(3, views[..., i, None].long(), 1) for i, x in enumerate(blanks)]
+    elif features == "relational":
+        planes = relational_features(*views[..., :3].long().split(1, dim=3))
+    return torch.cat([*planes, views[..., 3:].float()], dim=3).permute(0, 3, 1, 2)
+
+
+def relational_features(kind: Tensor, colour: Tensor, state: Tensor) -> list[Tensor]:
+    """Describe a cell by the cells that equal it, which no relabelling changes (Proposition 1)."""
+    types, colours, _ = table_sizes()
+    look = kind * colours + colour  # (batch, 7, 7, 1)
+    ids = torch.cat([kind, look], dim=3).flatten(1, 2)  # (batch, 49, 2)
+    counts = ids.new_zeros(len(ids), types * colours, 2).scatter_add(1, ids, torch.ones_like(ids))
+    rarity = 1 / counts.gather(1, ids)  # 1 for the only cell of its type, or of its look
+    padded = nn.functional.pad(look[..., 0], (1, 1, 1, 1), value=-1)
+    around = padded.unfold(1, 3, 1).unfold(2, 3, 1).flatten(3)  # (batch, 7, 7, 9)
+    is_empty = kind == OBJECT_TO_IDX["empty"]
+    is_unseen = kind == OBJECT_TO_IDX["unseen"]
+    return [is_empty, is_unseen, state, rarity.unflatten(1, kind.shape[1:3]), around == look]
+
+
+# ==== Encoder =====================================================================================
+# EDIT: any network from planes (batch, channels, 7, 7) to (batch, 128).
+# >>> encoder
+from torch.nn.functional import one_hot
+
+ENCODER = "gnn"
+
+
+def regions(side: int) -> Tensor:
+    """(49, regions), with 1 for a region's cells. The carried cell lies in its own alone."""
+    x, y = torch.cartesian_prod(torch.arange(side), torch.arange(side)).T
+    distance = (x - side // 2).abs() + side - 1 - y
+    halves = torch.stack([x < side // 2, x > side // 2, distance > 0], dim=1)
+    wide = torch.cat([one_hot(x), one_hot(y), halves], dim=1) * (distance > 0)[:, None]
+    return torch.cat([wide, torch.eye(side**2)[:, distance <= 2]], dim=1)
+
+
+class Encoder(nn.Module):
+    """What lies in each region of the view, and then two linear layers."""
+
+    def __init__(self, args: Args, channels: int) -> None:
+        super().__init__()
+        self.regions = nn.Buffer(regions(args.view_size), persistent=False)
+        first = initialise(nn.Linear(channels * self.regions.shape[1], 128))
+        self.stem = nn.Sequential(first, nn.LayerNorm(128), nn.ReLU())
+        self.readout = initialise(nn.Linear(128, 128))
+        self.norm = nn.LayerNorm(128)
+
+    def forward(self, planes: Tensor) -> Tensor:
+        sums = planes.flatten(2).contiguous() @ self.regions  # (batch, channels, 26)
+        hidden = self.stem(nn.functional.hardtanh(sums).flatten(1))
+        return self.norm(self.readout(hidden)).relu()  # (batch, 128)
+
+
+# <<< encoder
+# ==== Agent =======================================================================================
+def initialise(module: nn.Module, gain: float = 2**0.5) -> nn.Module:
+    """Orthogonal weights and zero biases."""
+    for name, parameter in module.named_parameters():
+        if name.endswith("weight") and parameter.data.dim() > 1:
+            nn.init.orthogonal_(parameter, gain)
+        elif name.endswith("bias"):
+            nn.init.zeros_(parameter.data)
+    return module
+
+
+def head(outputs: int, gain: float) -> nn.Module:
+    hidden = [initialise(nn.Linear(128, 64)), nn.Tanh(), initialise(nn.Linear(64, 64)), nn.Tanh()]
+    return nn.Sequential(*hidden, initialise(nn.Linear(64, outputs), gain))
+
+
+class IdleMask(nn.Module):
+    def __init__(self, args: Args, actions: int) -> None:
+        super().__init__()
+        self.args = args
+        self.channels = to_planes(torch.zeros(1, 3, 3, 3), args.features).shape[1]  # no mission
+        self.hidden = nn.Linear(2 * self.channels, 64)
+        self.output = nn.Linear(64, actions)
+
+    def forward(self, planes: Tensor) -> Tensor:
+        """(batch, actions): the log-odds that each action changes the view."""
+        cells = planes[:, : self.channels, planes.shape[2] // 2, -2:]  # faced, and carried
+        return 4 * self.output(self.hidden(cells.flatten(1)).relu())  # 4: to learn faster
+
+    @torch.no_grad()
+    def penalties(self, planes: Tensor) -> Tensor:
+        return (self(planes).sigmoid() + self.args.mask_floor).log()
+
+    def learn(self, views: Tensor, actions: Tensor, optimizer: Optimizer) -> None:
+        """From a rollout. A copy's next view lies --num-envs rows on, and a reset is a change."""
+        after = views[self.args.num_envs :]
+        before = views[: len(after)]
+        if not len(after) or not any(x.requires_grad for x in self.parameters()):
+            return
+        changed = (before != after).flatten(1).any(1).float()
+        planes = to_planes(before, self.args.features)
+        others = torch.randperm(len(planes), device=planes.device)
+        made_up = torch.cat([planes[..., :-1], planes[others, ..., -1:]], dim=3)  # another's hands
+
+        for _ in range(8):
+            log_odds = self(planes).gather(1, actions[: len(after), None]).squeeze(1)
+            error = nn.functional.binary_cross_entropy_with_logits(log_odds, changed)
+            doubt = -nn.functional.logsigmoid(self(made_up)).mean()  # the untried may work
+            optimizer.zero_grad()  # so this step moves the mask alone
+            (error + 0.02 * doubt).backward()
+            optimizer.step()
+
+
+class Wins(nn.Module):
+    """The newest steps of episodes that paid, in a ring."""
+
+    def __init__(self, size: int, env: Any) -> None:
+        super().__init__()
+        blank = np.zeros((size, *env.observation_space.shape), env.observation_space.dtype)
+        self.views = nn.Buffer(torch.as_tensor(blank))
+        self.actions = nn.Buffer(torch.zeros(size, dtype=torch.int64))
+        self.returns = nn.Buffer(torch.zeros(size))
+        self.written = nn.Buffer(torch.tensor(0))
+        self.held = 0  # rows that are in use; worked out anew after each rollout
+
+    def add(self, steps: list[tuple[Array, int, float]]) -> None:
+        size = len(self.views)
+        if steps := steps[-size:]:
+            rows = (self.written + torch.arange(len(steps), device=self.views.device)) % size
+            buffers = (self.views, self.actions, self.returns)
+            for buffer, column in zip(buffers, zip(*steps, strict=True), strict=True):
+                buffer[rows] = torch.as_tensor(np.array(column)).to(buffer)
+            self.written.add_(len(steps))
+        self.held = min(int(self.written), size)
+
+    def loss(self, agent: nn.Module, count: int) -> Tensor:
+        rows = torch.randint(self.held, (count,), device=self.views.device)
+        logits, values = agent(self.views[rows])
+        log_probs = logits.log_softmax(1).gather(1, self.actions[rows, None]).squeeze(1)
+        gaps = (self.returns[rows] - values).clamp(min=0)
+        return (-gaps.detach() * log_probs + 0.025 * gaps.square()).mean()
+
+
+class NoteWins(gym.Wrapper):
+    """Adds the view, the action and G of each step of a won episode to `wins`, without loops."""
+
+    def __init__(self, env: gym.Env, wins: list[tuple[Array, int, float]], gamma: float) -> None:
+        super().__init__(env)
+        self.wins = wins  # shared by all copies
+        self.gamma = gamma
+
+    def reset(self, **options: Any) -> tuple[Array, Any]:
+        self.view, info = super().reset(**options)
+        self.path: dict[Any, tuple[Array, int, float]] = {}  # by state, in order
+        self.changes: set[Any] = set()  # what sets the world apart from that at the start
+        return self.view, info
+
+    def pose(self) -> tuple[int, ...]:
+        world: Any = self.unwrapped
+        return (*world.agent_pos, world.agent_dir)
+
+    def step(self, action: int) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
+        pose = self.pose()
+        state = (pose, self.view.tobytes(), frozenset(self.changes))
+        while state in self.path:  # all is as it was before, so that was a loop
+            self.path.popitem()
+
+        view, reward, terminated, truncated, info = super().step(action)
+        self.path[state] = (self.view, action, info["task_reward"])
+        faced = [x[len(view) // 2, -2, :3].tobytes() for x in (self.view, view)]
+        if self.pose() == pose and faced[0] != faced[1]:  # undoing it takes both out again
+            self.changes ^= {(pose, cell) for cell in faced}
+        if info["task_reward"] > 0:
+            self.changes.add(len(self.path))
+        self.view = view
+
+        if (terminated or truncated) and (info["is_success"] or info["episode"]["r"] > 0):
+            future = 0.0
+            for seen, taken, paid in reversed(self.path.values()):
+                future = paid + self.gamma * future
+                self.wins.append((seen, taken, future))
+        return view, reward, terminated, truncated, info
+
+
+class Agent(nn.Module):
+    """An actor and a critic on one encoder. It is told neither the task nor the domain."""
+
+    def __init__(self, args: Args, precision: str = "fp32") -> None:
+        super().__init__()
+        self.args = args
+        self.features = args.features
+        self.precision = precision
+        with make_env(args, schedule(args)[0]) as env:
+            planes = to_planes(torch.zeros(1, *env.observation_space.shape), args.features)
+        self.encoder = Encoder(args, channels=planes.shape[1])
+        if lazy := {k: x for k, x in self.encoder.named_parameters() if nn.parameter.is_lazy(x)}:
+            self.encoder.eval()(planes)  # a first pass sizes the layers that were given as -1
+            initialise(nn.ParameterDict({k.replace(".", "_"): x for k, x in lazy.items()}))
+        self.actor = head(int(env.action_space.n), gain=0.01)  # starts nearly uniform
+        self.critic = head(1, gain=1.0)
+        # EDIT: state that outlives a phase goes in an nn.Buffer, and so into the checkpoint.
+        self.meetings = nn.Buffer(torch.zeros(2**18, dtype=torch.int32))  # by a view's hash
+        self.mask = IdleMask(args, int(env.action_space.n))
+        self.wins = Wins(args.imitation_size, env)
+        self.touches = nn.Buffer(torch.zeros(2**16, dtype=torch.int32))  # by a pair's hash
+        self.usual_bonus = nn.Buffer(torch.zeros(1))
+
+    def forward(self, views: Tensor | Array) -> tuple[Tensor, Tensor]:
+        """Views (batch, 7, 7, 3) -> logits (batch, actions) and values (batch,)."""
+        views = torch.as_tensor(views, device=device_of(self))
+        planes = to_planes(views, self.features)
+        with torch.autocast(planes.device.type, torch.bfloat16, self.precision == "bf16"):
+            hidden = self.encoder(planes).float()
+        logits = self.actor(hidden)
+        logits = logits + self.mask.penalties(planes)
+        return logits, self.critic(hidden).squeeze(1)
+
+
+def device_of(agent: nn.Module) -> torch.device:
+    return next(agent.parameters()).device
+
+
+# ==== PPO =========================================================================================
+class Batch(NamedTuple):  # a rollout, or a part of one, with a row for each step
+    views: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+@torch.no_grad()
+def collect_rollout(
+    args: Args, agent: Agent, envs: list[gym.Env], views: list[Array], steps: int, rng: Generator
+) -> tuple[Batch, list[Episode]]:
+    """Play `steps` steps in each environment, from `views`, which moves along."""
+    shape = (steps, len(envs))
+    seen = np.zeros(shape + views[0].shape, views[0].dtype)
+    actions = np.zeros(shape, np.int64)
+    log_probs = np.zeros(shape, np.float32)
+    values = np.zeros(shape, np.float32)
+    rewards = np.zeros(shape, np.float32)
+    terminated = np.zeros(shape, bool)
+    ended = np.zeros(shape, bool)  # terminated, or cut by the time limit
+    usual_bonus = agent.usual_bonus.item()
+    timeout_views = []
+    episodes = []
+    for t in range(steps):
+        seen[t] = views
+        logits, values[t] = (output.cpu().numpy() for output in agent(np.array(views)))
+        actions[t] = rng.gumbel(logits).argmax(1)  # the largest noisy logit: a draw from softmax
+        log_policy = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        log_probs[t] = log_policy[range(len(envs)), actions[t]]
+
+        for i, env in enumerate(envs):
+            views[i], reward, terminated[t, i], truncated, info = env.step(int(actions[t, i]))
+            # EDIT: a reward bonus goes here. Logged returns stay the environment's own.
+            rewards[t, i] = reward
+            bonus = float(rewards[t, i]) - info["task_reward"]  # all of them, wherever added
+            usual_bonus += (bonus - usual_bonus) / 500
+            rewards[t, i] -= usual_bonus
+            if terminated[t, i] or truncated:
+                ended[t, i] = True
+                episodes.append(info | {"step": (t + 1) * len(envs)})
+                if not terminated[t, i]:
+                    timeout_views.append(views[i])
+                views[i], _ = env.reset()
+
+    # The value of where each step led. After a time limit, that is not the next episode's start.
+    final_values = agent(np.array(views + timeout_views))[1].cpu().numpy()
+    next_values = np.vstack([values[1:], final_values[: len(envs)]])
+    next_values[ended & ~terminated] = final_values[len(envs) :]
+    advantages = gae(args, rewards, values, next_values, terminated, ended)
+    returns = advantages + values
+    agent.usual_bonus.fill_(usual_bonus)
+    arrays = (seen, actions, log_probs, advantages, returns)
+    columns = [torch.as_tensor(array, device=device_of(agent)).flatten(0, 1) for array in arrays]
+    return Batch(*columns), episodes
+
+
+def gae(
+    args: Args, rewards: Array, values: Array, next_values: Array, terminated: Array, ended: Array
+) -> Array:
+    """Advantages (steps, envs). Only termination zeroes the future, but any end cuts the sum."""
+    advantages = rewards + args.gamma * next_values * ~terminated - values  # one-step errors
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += args.gamma * args.gae_lambda * ~ended[t] * advantages[t + 1]
+    return advantages
+
+
+def ppo_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss on a minibatch, and the figures to log under losses/."""
+    logits, values = agent(batch.views)
+    log_policy = logits.log_softmax(1)
+    log_probs = log_policy.gather(1, batch.actions[:, None]).squeeze(1)
+    log_ratio = log_probs - batch.log_probs
+    ratio = log_ratio.exp()  # the action's probability now, over that when it was played
+
+    advantages = batch.advantages
+    if args.norm_adv:
+        spread = advantages.std() if len(advantages) > 1 else 0
+        advantages = (advantages - advantages.mean()) / (spread + args.norm_adv_eps)
+
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.min(ratio * advantages, clipped * advantages).mean()  # Eq. 1
+    value_loss = 0.5 * (values - batch.returns).square().mean()
+    entropy = -(log_policy.exp() * log_policy).sum(1).mean()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+
+    stats = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "old_approx_kl": -log_ratio.mean(),
+        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "clipfrac": (ratio != clipped).float().mean(),
+    }
+    # EDIT: an extra loss goes here.
+    if agent.wins.held and args.imitation_coef:
+        stats["imitation"] = agent.wins.loss(agent, args.imitation_batch)
+        loss = loss + args.imitation_coef * stats["imitation"]
+    return loss, stats
+
+
+def update(args: Args, agent: Agent, optimizer: Optimizer, batch: Batch, rng: Generator) -> Scalars:
+    """Several passes of minibatch gradient steps over one rollout."""
+    size = len(batch.views)
+    minibatches = max(1, min(args.num_minibatches, size // 2))  # a last rollout may be short
+    history: dict[str, list[Tensor]] = {}
+    agent.train()
+    for _ in range(args.update_epochs):
+        order = torch.as_tensor(rng.permutation(size), device=batch.views.device)
+        for rows in order.tensor_split(minibatches):
+            minibatch = Batch(*(column[rows] for column in batch))
+            loss, stats = ppo_loss(args, agent, minibatch)
+            optimizer.zero_grad()
+            loss.backward()
+            # EDIT: a change to the gradients goes here.
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+            for name, value in stats.items():
+                history.setdefault(name, []).append(value.detach().float())
+    agent.eval()
+
+    if history["approx_kl"][0] > 1e-4:  # before the first gradient step it is 0, up to rounding
+        warn("the update sees another policy than the one that acted: dropout?", stacklevel=2)
+    means = {name: torch.stack(values).mean() for name, values in history.items()}
+    unexplained = batch.advantages.var(correction=0) / (batch.returns.var(correction=0) + 1e-12)
+    means["explained_variance"] = 1 - unexplained
+    norm = nn.utils.get_total_norm([*means.values(), *agent.parameters()])
+    require(norm.isfinite(), "the loss or the weights turned non-finite; the checkpoint is kept")
+    return {f"losses/{name}": value.item() for name, value in means.items()}
+
+
+# ==== Training ====================================================================================
+def derive_seed(seed: int, purpose: str, phase: int = 0, index: int = 0) -> int:
+    """An independent stream for each use. With `seed + index`, runs would share environments."""
+    key = [seed, zlib.crc32(purpose.encode()), phase, index]
+    return np.random.SeedSequence(key).generate_state(1, "uint64").item()
+
+
+def seed_libraries(seed: int) -> None:
+    """For the first weights, and for a copy that draws from a library's global stream."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def task_of(args: Args, phase: int) -> str:
+    return schedule(args)[phase % len(schedule(args))]
+
+
+def train_phase(args: Args, agent: Agent, optimizer: Optimizer, run: "Run") -> None:
+    """All chance starts anew from (seed, phase), so a checkpoint needs no environment."""
+    phase = run.step // args.phase_steps
+    end = min(run.step + args.phase_steps, args.total_timesteps)
+    seed_libraries(derive_seed(args.seed, "torch", phase))
+    rng = default_rng(derive_seed(args.seed, "actions and minibatches", phase))
+
+    envs = [make_train_env(args, phase) for _ in range(args.num_envs)]
+    new_wins: list[tuple[Array, int, float]] = []
+    envs = [NoteWins(env, new_wins, args.gamma) for env in envs]
+    seeds = [derive_seed(args.seed, "layout", phase, i) for i in range(args.num_envs)]
+    views = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
+    # EDIT: an action at a switch goes here, if `task_of` this phase and of the last one differ.
+    meetings = agent.meetings.cpu().numpy().copy()
+    envs = [CountBonus(env, meetings, args.bonus_coef) for env in envs]
+    looks_change = 0 <= run.step - getattr(args, "switch_start", 0) < args.phase_steps
+    if looks_change or task_of(args, phase) != task_of(args, phase - 1):
+        agent.wins.written.zero_()
+    touches = agent.touches.cpu().numpy().copy()
+    envs = [TouchBonus(env, touches, args.touch_coef) for env in envs]
+
+    while run.step < end:
+        started = time.perf_counter()
+        if args.anneal_lr:
+            for group, rate in zip(optimizer.param_groups, run.first_rates, strict=True):
+                group["lr"] = rate * (1 - run.step / args.total_timesteps)
+        steps = min(args.num_steps, (end - run.step) // args.num_envs)
+        batch, episodes = collect_rollout(args, agent, envs, views, steps, rng)
+        agent.wins.add(new_wins)
+        new_wins.clear()
+        scalars = update(args, agent, optimizer, batch, rng)
+        agent.mask.learn(batch.views, batch.actions, optimizer)
+
+        scalars["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
+        scalars["charts/SPS"] = len(batch.views) / (time.perf_counter() - started)
+        run.advance(len(batch.views), episodes, scalars)
+    # EDIT: what must be kept of this phase goes here, before its evaluation and checkpoint.
+    agent.meetings.copy_(torch.as_tensor(meetings))
+    agent.touches.copy_(torch.as_tensor(touches))
+    for env in envs:
+        env.close()
+
+
+def main() -> None:
+    args = parse_args()
+    device, precision = device_and_precision(args)
+    seed_libraries(derive_seed(args.seed, "weights"))
+    agent = Agent(args, precision).to(device).eval()
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    run = Run(args, agent, optimizer)  # a resumed run gets its weights and its step back
+    with refusing(run.advice, (KeyboardInterrupt, OSError)), run.writer, run.bar:
+        if run.step == 0:
+            log_evaluation(args, agent, run)
+        while run.step < args.total_timesteps:
+            train_phase(args, agent, optimizer, run)
+            log_evaluation(args, agent, run)
+            run.save()
+        if args.capture_video:
+            record_videos(args, agent)
+    run.write("finished", b"")
+    print(f"run folder: {run.dir}")
+
+
+# The algorithm ends here. The rest is support, and can stay unread.
+# ==== Speed =======================================================================================
+def walled_view(world: Any) -> dict[str, Any]:
+    """Light passes from a cell that is no obstacle to the two beside it and the three ahead."""
+    size = world.agent_view_size
+    x, y = map(int, world.agent_pos)
+    dx, dy = [(1, 0), (0, 1), (-1, 0), (0, -1)][world.agent_dir]
+    grid = world.grid
+    wall = Wall()  # what MiniGrid shows beyond the grid
+    empty = (OBJECT_TO_IDX["empty"], 0, 0)
+
+    codes = bytearray(size * size * 3)  # all unseen
+    lit = {size // 2}  # the columns of a row that the light has reached
+    for ahead in range(size):
+        waiting = list(lit)
+        lit_ahead = set()
+        for column in waiting:  # it grows as the light spreads along the row
+            right = column - size // 2
+            i = x + ahead * dx - right * dy
+            j = y + ahead * dy + right * dx
+            is_inside = 0 <= i < grid.width and 0 <= j < grid.height
+            cell = grid.grid[j * grid.width + i] if is_inside else wall
+            shown = cell if ahead or right else world.carrying
+            start = 3 * (column * size + size - 1 - ahead)
+            codes[start : start + 3] = shown.encode() if shown else empty
+
+            if not cell or cell.see_behind():
+                around = {max(column - 1, 0), column, min(column + 1, size - 1)}
+                waiting += around - lit
+                lit |= around
+                lit_ahead |= around
+        lit = lit_ahead
+
+    image = np.frombuffer(codes, np.uint8).reshape(size, size, 3)
+    return {"image": image, "direction": world.agent_dir, "mission": world.mission}
+
+
+def fast_view(world: Any) -> dict[str, Any]:
+    """Where walls hide nothing, read the view from the grid. MiniGrid copies and rotates it."""
+    if type(world.grid) is not Grid:
+        return MiniGridEnv.gen_obs(world)
+    if not world.see_through_walls:
+        return walled_view(world)
+    size = world.agent_view_size
+    x, y = map(int, world.agent_pos)
+    dx, dy = [(1, 0), (0, 1), (-1, 0), (0, -1)][world.agent_dir]
+    cells, width, height = world.grid.grid, world.grid.width, world.grid.height
+    wall = Wall()  # what MiniGrid shows beyond the grid
+    codes = bytearray()
+    for right, ahead in product(range(-(size // 2), size // 2 + 1), reversed(range(size))):
+        i = x + ahead * dx - right * dy
+        j = y + ahead * dy + right * dx
+        cell = cells[j * width + i] if 0 <= i < width and 0 <= j < height else wall
+        shown = cell if ahead or right else world.carrying
+        codes.extend(shown.encode() if shown else (OBJECT_TO_IDX["empty"], 0, 0))
+    image = np.frombuffer(codes, np.uint8).reshape(size, size, 3)
+    return {"image": image, "direction": world.agent_dir, "mission": world.mission}
+
+
+def place_or_give_up(world: Any, obj: Any, *arguments: Any, **options: Any) -> Any:
+    """A RoomGrid may try for ever to place the agent. On this error BabyAI draws a new layout."""
+    world.grid.agent_tries = getattr(world.grid, "agent_tries", 0) + (obj is None)
+    if world.grid.agent_tries > 1000:
+        raise RecursionError("the agent has no free place")
+    return type(world).place_obj(world, obj, *arguments, **options)
+
+
+def prepare_world(args: Args, world: Any) -> None:
+    require(isinstance(world, MiniGridEnv), f"{world.spec.id} is not built on MiniGrid")
+    world.render_mode = world.render_mode or "rgb_array"  # for --capture-video
+    vars(roomgrid_level)["print"] = lambda *_: None  # BabyAI reports each layout that it rejects
+    if isinstance(world, RoomGrid):
+        vars(world)["place_obj"] = partial(place_or_give_up, world)
+    if world.agent_view_size == 7:  # any other size was chosen on purpose
+        world.agent_view_size = args.view_size
+    # `fast_view` stands in for these methods, so none may be overridden or patched.
+    methods = [world.gen_obs, world.gen_obs_grid, world.get_view_exts, Grid.get, Grid.set]
+    methods += [Grid.slice, Grid.rotate_left, Grid.process_vis, Grid.encode]
+    homes = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
+    if homes == {MiniGridEnv.__module__, Grid.__module__}:
+        world.gen_obs = partial(fast_view, world)
+
+
+def device_and_precision(args: Args) -> tuple[str, str]:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # more gain little, and runs side by side would fight over cores
+    device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for cuBLAS to repeat itself
+        torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+        native = not torch.version.hip and torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # torch can tell from version 2.11 on
+        native = vars(torch.cpu).get("get_capabilities", dict)().get("avx512_bf16", False)
+    return device, args.precision.replace("auto", "bf16" if native else "fp32")
+
+
+# ==== Evaluation ==================================================================================
+def conditions(args: Args) -> list[tuple[str, str]]:
+    return list(product(dict.fromkeys([*schedule(args), *args.eval_env_ids]), DOMAINS))
+
+
+def make_eval_envs(args: Args, env_id: str, domain: str) -> list[gym.Env]:
+    """If levels come in turn whatever the seed, as with ReseedWrapper, each copy gets the next."""
+    with make_env(args, env_id) as trial:
+        levels = {behaviour(trial, layouts=1, steps=0) for _ in range(4)}
+    count = args.eval_episodes if len(levels) == 1 else 1
+    envs = [make_eval_env(args, env_id, domain) for _ in range(count)]
+    while len(envs) < args.eval_episodes:
+        envs.append(deepcopy(envs[-1]))
+        envs[-1].reset(seed=0)
+    return envs
+
+
+@torch.no_grad()
+def play(agent: Agent, envs: list[Any], seed: int) -> list[Episode]:
+    """One whole episode in each environment, on streams that training never uses."""
+    views = [x.reset(seed=derive_seed(seed, "eval layout", 0, i))[0] for i, x in enumerate(envs)]
+    rngs = [default_rng(derive_seed(seed, "eval actions", 0, i)) for i in range(len(envs))]
+    ended: dict[int, Episode] = {}
+    for _ in range(int(np.clip(2 * envs[0].unwrapped.max_steps, 10_000, 100_000))):
+        logits = agent(np.array(views))[0].cpu().numpy()
+        for i in sorted(range(len(envs)) - ended.keys()):
+            views[i], _, *ends, info = envs[i].step(int(rngs[i].gumbel(logits[i]).argmax()))
+            if any(ends):  # terminated, or truncated
+                ended[i] = info
+                envs[i].close()
+        if len(ended) == len(envs):
+            return [ended[i] for i in range(len(envs))]
+    sys.exit("error: an episode does not end: give the environment a time limit")
+
+
+def random_views(args: Args, env_id: str, count: int) -> list[Array]:
+    """What a random policy sees in the original domain: the same views at each call."""
+    rng = default_rng(derive_seed(args.seed, "probe actions"))
+    with make_eval_env(args, env_id, "original") as env:
+        views = [env.reset(seed=derive_seed(args.seed, "probe layout"))[0]]
+        while len(views) < count:
+            view, _, terminated, truncated, _ = env.step(int(rng.integers(env.action_space.n)))
+            views.append(env.reset()[0] if terminated or truncated else view)
+    return views
+
+
+@torch.no_grad()
+def measure(agent: Agent, views: Tensor) -> Scalars:
+    """The rows of metrics.csv, at each evaluation. The views are those of a random policy."""
+    outputs: dict[nn.Module, Tensor] = {}  # of each layer
+    with nn.modules.module.register_module_forward_hook(lambda x, _, y: outputs.update({x: y})):
+        agent(views)
+    hidden = outputs[agent.encoder].float()  # (views, 128)
+    metrics = {"dormant": (hidden == 0).all(0).float().mean().item()}
+    metrics["weight_norm"] = nn.utils.get_total_norm(agent.parameters()).item()
+    if tanhs := [layer for layer in agent.actor.modules() if isinstance(layer, nn.Tanh)]:
+        metrics["saturated"] = (outputs[tanhs[0]].abs() > 0.99).float().mean().item()
+    # EDIT: a metric goes here. analyze.py draws and compares any name.
+    return metrics
+
+
+def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
+    if not args.eval_episodes:
+        return
+    for env_id, domain in due_conditions(args, run.step):
+        episodes = play(agent, make_eval_envs(args, env_id, domain), args.seed)
+        mean = np.mean([episode["episode"]["r"] for episode in episodes], dtype=float)
+        success = np.mean([episode["is_success"] for episode in episodes])
+        name = "heldout" if env_id in args.eval_env_ids else "evals"
+        run.rows[name].append((run.step, env_id, domain, len(episodes), mean, success))
+        run.writer.add_scalar(f"eval/{env_id}/{domain}/return", mean, run.step)
+        run.writer.add_scalar(f"eval/{env_id}/{domain}/success", success, run.step)
+        if run.step == args.total_timesteps:
+            tqdm.write(f"{env_id:32}  {domain:8}  return {mean:.3f}  success {success:.3f}")
+    seed_libraries(derive_seed(args.seed, "metrics"))
+    views = np.array(random_views(args, task_of(args, 0), 256))
+    for name, value in measure(agent, torch.as_tensor(views, device=device_of(agent))).items():
+        run.rows["metrics"].append((run.step, name, float(value)))
+        run.writer.add_scalar(f"metrics/{name}", value, run.step)
+
+
+@torch.autocast("cpu", enabled=False)  # bf16 weights are then made once, which spares the memory
+def record_videos(args: Args, agent: Agent) -> None:
+    for env_id, domain in conditions(args):
+        film: Any = gym.wrappers.RenderCollection(make_eval_env(args, env_id, domain))
+        film.unwrapped.tile_size = max(4, 160 // film.unwrapped.width)  # frames fill memory fast
+        play(agent, [film], args.seed)
+        frames = map(Image.fromarray, film.frame_list)
+        path = Path(args.run_dir, re.sub(r"[^\w.-]", "_", f"{env_id}_{domain}.gif"))
+        next(frames).save(path, save_all=True, append_images=frames, duration=200, loop=0)
+
+
+# ==== Fingerprint =================================================================================
+def behaviour(env: Any, layouts: int = 64, steps: int = 6) -> str:
+    """A digest of some layouts, and of what a few random steps in each change and pay."""
+    seed_libraries(0)
+    world = env.unwrapped
+    seen = []
+    for layout in range(layouts):
+        env.reset(seed=layout)
+        seen += [world.hash(), world.mission, world.max_steps, world.np_random_seed]
+        for action in default_rng(layout).integers(env.action_space.n, size=steps).tolist():
+            if any(env.step(action)[2:4]):  # terminated, or truncated
+                break
+        seen += [world.hash(), world.step_count, float(env.get_wrapper_attr("episode_returns"))]
+    return sha256(repr(seen).encode()).hexdigest()[:8]
+
+
+def source_of(names: list[str], without: str = "\0") -> str:
+    """A digest of the source of these modules, leaving out this script and the libraries."""
+    modules = [sys.modules.get(name) for name in names if name.partition(".")[0] not in LIBRARIES]
+    files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
+    files = {x for x in files - {__file__} if os.path.isfile(x) and not re.match(STANDARD, x)}
+    texts = sorted(Path(file).read_text("latin-1") for file in files if without not in file)
+    return sha256(repr(texts).encode()).hexdigest()[:8] if texts else ""
+
+
+def fingerprint(args: Args) -> dict[str, str]:
+    """What a run depends on besides its script and its flags: each task, and your modules."""
+    digests = {}
+    for env_id, _ in conditions(args)[:: len(DOMAINS)]:
+        with make_env(args, env_id) as env, make_env(args, env_id) as twin:
+            plays = {behaviour(env), behaviour(twin)}
+        modules = [env_id.partition(":")[0], *(x.__module__ for x in type(env.unwrapped).__mro__)]
+        digests[env_id] = (plays.pop() if len(plays) == 1 else "(random)") + source_of(modules)
+    return digests | {"modules": source_of(list(sys.modules), without="-packages")}
+
+
+# ==== Run folder ==================================================================================
+PACKAGES = ("torch", "torch_geometric", "gymnasium", "minigrid", "numpy")
+LIBRARIES = (*PACKAGES, "mp_ppo", "sitecustomize", "_remote_module_non_scriptable")
+WANDB = {"resume": "allow", "allow_val_change": True, "sync_tensorboard": True}
+STANDARD = re.escape(os.path.dirname(os.__file__)) + "(?!.*-packages)"  # Python's own modules
+LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,success")
+LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
+SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
+SHA256 = sha256(SOURCE).hexdigest()
+CHECKSUM = b"stream@55be 84a05bc6"  # of this file as released. If edited, it needs --resume-edited
+IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
+RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
+EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"
+FREE_FLAGS = """exp_name cuda torch_deterministic track capture_video run_dir resume resume_edited
+    keep_checkpoints eval_episodes eval_env_ids""".split()  # --resume may change these
+
+
+def read_config(run_dir: str | Path) -> dict[str, Any]:
+    with refusing(f"{run_dir}/config.json is missing, damaged or another script's"):
+        config = json.loads(Path(run_dir, "config.json").read_bytes())
+        kind = (config["format"], config["encoder"], config["experiment"])
+        require(kind == (1, ENCODER, EXPERIMENT), f"another script or format made {run_dir}")
+        flags: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in config["args"].items()}
+        flags.pop("shortcuts", None)  # older folders may have this flag, or lack --norm-adv
+        return config | {"args": asdict(Args(**{"norm_adv": True} | flags))}
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    with refusing(f"{path} is missing or damaged"), zipfile.ZipFile(path) as archive:
+        require(archive.testzip() is None, f"{path} is damaged")  # torch would not notice
+        return {"code": ["plain"]} | torch.load(path, map_location="cpu", weights_only=True)
+
+
+def outputs_of(agent: Agent, views: Tensor) -> Tensor:
+    state = deepcopy(agent.state_dict())
+    seed_libraries(0)
+    outputs = torch.column_stack(agent(views.to(device_of(agent)))[:2]).detach().cpu()
+    agent.load_state_dict(state)  # a pass may change buffers
+    return outputs
+
+
+def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bool = True) -> Agent:
+    """The trained agent, if this code gives the outputs that it gave. Its `args` are the run's."""
+    config = read_config(folder := Path(run_dir).expanduser())
+    saved = read_checkpoint(folder / checkpoint)
+    args = Args(**config["args"])
+    for env_id, _ in conditions(args):
+        full_env_id(args, env_id)  # its module may extend MiniGrid's tables
+    agent = Agent(args, config["precision"]).eval()
+    with refusing(f"the agent of {folder} does not fit"):
+        agent.load_state_dict(saved["agent"])
+    is_same = IS_RELEASED and CHECKSUM.split()[0].decode() in saved["code"]  # if it has no outputs
+    if check and "outputs" in saved:
+        is_same = outputs_of(agent, saved["views"]).allclose(saved["outputs"], 0.03, 0.03)
+    require(is_same or not check, f"other code trained {folder}, or its state is not in buffers")
+    return agent
+
+
+def start_from(folder: Path, agent: Agent) -> dict[str, Any]:
+    """Take all that a run has saved of its agent. Gives the record of that run."""
+    saved = read_checkpoint(path := folder / "checkpoint.pt")
+    require(saved["step"], f"--init-from {folder} has trained for no step")
+    with refusing(f"the agent of {folder} does not fit"):
+        config = json.loads((folder / "config.json").read_bytes())
+        added, lost = agent.load_state_dict(saved["agent"], strict=False)
+    require(not lost, f"the agent of {folder} does not fit: no place for {', '.join(lost)}")
+    print(f"starting fresh: {', '.join(['the optimiser', *added])}")
+    return config | {"sha256": sha256(path.read_bytes()).hexdigest(), "step": saved["step"]}
+
+
+def bytes_in(thing: Any, seen: dict[int, Any]) -> int:
+    """The data that it holds, at any depth. A number counts 8, and a library's own data nothing."""
+    if isinstance(thing, int | float):
+        return 8
+    if id(thing) in seen:
+        return 0
+    seen[id(thing)] = thing
+    if isinstance(thing, Tensor | Array | np.generic):
+        return thing.nbytes
+    if isinstance(thing, bytes | bytearray):
+        return len(thing)
+    parts = []
+    if isinstance(thing, dict):
+        parts = list(thing.items())
+    elif isinstance(thing, list | tuple | set | frozenset | deque):
+        parts = list(thing)
+    elif not (callable(thing) or type(thing) is type(sys)) or isinstance(thing, nn.Module):
+        parts = list(getattr(thing, "__dict__", {}).values())
+    elif getattr(thing, "__module__", "") == __name__:  # a class or a function of this script
+        parts = [x for name, x in vars(thing).items() if not name.startswith("__")]
+    return sum(bytes_in(part, seen) for part in parts)
+
+
+class Run:
+    """A run folder. Each phase adds its rows to the logs, and then replaces the checkpoint."""
+
+    def __init__(self, args: Args, agent: Agent, optimizer: Optimizer) -> None:
+        self.args, self.agent, self.optimizer = args, agent, optimizer
+        self.first_rates = [group["lr"] for group in optimizer.param_groups]
+        self.dir = Path(args.run_dir)
+        self.step = 0
+        self.rows: dict[str, list[Any]] = {}  # for each log, since the last checkpoint
+        self.logged = dict.fromkeys(LOGS, (0, 0))  # the bytes and the rows of each log
+        self.config: dict[str, Any] = {"format": 1, "encoder": ENCODER, "experiment": EXPERIMENT}
+        self.config |= {"script": Path(__file__).name, "script_sha256": SHA256, "release": RELEASE}
+        self.config |= {"program": sys.argv[0], "args": asdict(args), "precision": agent.precision}
+        self.config |= {"device": device_of(agent).type, "fingerprint": fingerprint(args)}
+        self.config["versions"] = {x: metadata.version(x) for x in PACKAGES if x in sys.modules}
+        self.config["parameters"] = sum(parameter.numel() for parameter in agent.parameters())
+        self.config["told"] = re.findall(r"(?m)^ *Told: (.*)", __doc__ or "")
+        self.config["schedule"] = schedule(args)
+        has_begun = (self.dir / "checkpoint.pt").exists() or any(self.dir.glob("*.csv"))
+        if args.init_from and not has_begun:
+            self.config["source"] = start_from(Path(args.init_from), agent)
+        with refusing(f"--run-dir {self.dir} is not writable, or another process has its .lock"):
+            self.lock = filelock.FileLock(self.dir / ".lock", blocking=False).acquire()
+        self.place = self.dir.stat()
+        command = shlex.join([sys.executable, *sys.argv, "--resume", "--run-dir", str(self.dir)])
+        self.advice = f"stopped; to go on: {command}"
+        if has_begun:
+            self.restore(read_checkpoint(self.dir / "checkpoint.pt"), read_config(self.dir))
+        threading.excepthook = lambda x: x.exc_type is OSError or threading.__excepthook__(x)
+        if args.track:
+            where = {"id": self.config.setdefault("wandb_id", os.urandom(4).hex()), "dir": self.dir}
+            with refusing("--track needs a package: pip install wandb", ImportError):
+                import_module("wandb").init(config=args, name=self.dir.name, **where, **WANDB)
+        (self.dir / "finished").unlink(missing_ok=True)
+        self.save()
+        is_first = self.config["script_sha256"] == SHA256
+        self.write(self.config["script"] if is_first else f"edit_{SHA256[:8]}.py", SOURCE)
+        print(f"{device_of(agent).type}, {agent.precision}, from step {self.step}")
+        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if self.step else 0)
+        self.writer.add_text("hyperparameters", f"    {args}", self.step)
+        pause = 0.2 if sys.stderr.isatty() else 60  # a log file gets one redraw a minute
+        self.bar = tqdm(initial=self.step, total=args.total_timesteps, mininterval=pause)
+
+    def restore(self, saved: dict[str, Any], earlier: dict[str, Any]) -> None:
+        self.step = saved["step"]
+        total = self.args.total_timesteps
+        can_grow = self.step < total and self.step % self.args.phase_steps == 0
+        require(can_grow or self.step == total, f"{total} steps have no phase end at {self.step}")
+        if self.step == total and (self.dir / "finished").exists():
+            print("this run is finished; tools/evaluate.py evaluates or films its agent anew")
+            sys.exit(0)
+        now = self.config["fingerprint"]
+        edits = {now[x] for x in now if earlier.get("fingerprint", now).get(x, now[x]) != now[x]}
+        is_ours = RELEASE != "edited" and not (edits or now["modules"] or ":" in "".join(now))
+        require(self.args.resume_edited or is_ours and RELEASE in saved["code"], EDITED)
+        edits |= {SHA256, *earlier.get("edits", [])} - {earlier["script_sha256"]}
+        self.config = earlier | {"args": asdict(self.args), "edits": sorted(edits)}
+        self.agent.precision = earlier["precision"]
+        with refusing(f"the agent of {self.dir} does not fit"):
+            self.agent.load_state_dict(saved["agent"])
+            self.optimizer.load_state_dict(saved["optimizer"])
+        for name, header in LOGS.items():
+            path = self.dir / f"{name}.csv"
+            require(name in saved["logged"] or not path.exists(), f"move your own {path} away")
+            if size := saved["logged"].get(name, [0])[0]:
+                data = path.read_text("utf-8-sig", "replace").encode() if path.exists() else b""
+                is_whole = data.startswith(header.encode()) and data[size - 1 : size] == b"\n"
+                require(is_whole, f"{path} was changed, cut or removed: put it back")
+                self.write(path.name, data[:size])
+                self.logged[name] = size, data[:size].count(b"\n") - 1
+
+    def advance(self, steps: int, episodes: list[Episode], scalars: Scalars) -> None:
+        require(os.path.samestat(self.place, self.dir.stat()), f"{self.dir} was replaced")
+        require(all("episode" in x for x in episodes), "what ends episodes must go inside make_env")
+        phase = self.step // self.args.phase_steps
+        for x in episodes:
+            where = (self.step + x["step"], phase, task_of(self.args, phase))
+            outcome = (f"{x.get('switched', 0):g}", f"{x['episode']['r']:g}", x["episode"]["l"])
+            self.rows["episodes"].append(where + outcome)
+        self.step += steps
+        if episodes:
+            scalars["charts/episodic_return"] = np.mean([x["episode"]["r"] for x in episodes])
+            scalars["charts/episodic_length"] = np.mean([x["episode"]["l"] for x in episodes])
+            self.bar.set_postfix_str(f"return {scalars['charts/episodic_return']:.2f}", False)
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, self.step)
+        self.writer.flush()
+        self.bar.update(steps)
+
+    def save(self) -> None:
+        for name, rows in self.rows.items():
+            size, count = self.logged[name]
+            with self.opened(f"{name}.csv", "a" if size else "w") as file:
+                file.write("" if size else f"{LOGS[name]}\n")
+                csv.writer(file, lineterminator="\n").writerows(rows)
+                self.logged[name] = file.tell(), count + len(rows)
+        self.rows = {name: [] for name in LOGS}
+        own = [x for name, x in globals().items() if name != "SOURCE" and name[0] != "_"]
+        self.config["stored"] = max(self.config.get("stored", 0), bytes_in([self.agent, own], {}))
+        self.config["episodes"] = self.logged["episodes"][1]  # so that a cut log shows
+        self.write("config.json", json.dumps(self.config, indent=2).encode())
+        views = torch.as_tensor(np.array(random_views(self.args, task_of(self.args, 0), 32)))
+        state = {"step": self.step, "views": views, "outputs": outputs_of(self.agent, views)}
+        state |= {"agent": self.agent.state_dict(), "code": [SHA256, RELEASE]}
+        if self.args.keep_checkpoints:
+            self.write(f"checkpoints/{self.step}.pt", state)
+        state |= {"optimizer": self.optimizer.state_dict(), "logged": self.logged}
+        self.write("checkpoint.pt", state)
+
+    def write(self, name: str, data: Any) -> None:
+        """Whenever the process dies, the file holds all of the old content or all of the new."""
+        with self.opened(".partial", "w") as file:
+            file.buffer.write(data) if isinstance(data, bytes) else torch.save(data, file.buffer)
+        os.renames(self.dir / ".partial", self.dir / name)
+
+    @contextmanager
+    def opened(self, name: str, mode: str) -> Any:
+        require(os.path.samestat(self.place, self.dir.stat()), f"{self.dir} was replaced")
+        with refusing(self.advice), open(self.dir / name, mode, -1, "utf-8", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file)
+
+
+# ==== Command line ================================================================================
+def require(condition: object, message: str) -> None:
+    if not condition:
+        sys.exit(f"error: {message}")
+
+
+@contextmanager
+def refusing(message: str, errors: Any = Exception) -> Any:
+    try:
+        yield
+    except errors as error:
+        sys.exit(f"error: {message}\n{error}".strip())
+
+
+def parse_args() -> Args:
+    """The command line. A resumed run's saved flags are the defaults, and most must stay."""
+    args = tyro.cli(Args, description=(__doc__ or "").partition("\n\n")[0])
+    require(args.run_dir or not args.resume, "--resume needs --run-dir")
+    folder = Path(args.run_dir).expanduser()
+    saved = read_config(folder)["args"] if args.resume and (folder / "config.json").exists() else {}
+    args = tyro.cli(Args, default=Args(**saved | {"resume_edited": False}))
+    check_args(args)
+    for name in saved.keys() - FREE_FLAGS:
+        is_free = name == "total_timesteps" and not args.anneal_lr
+        require(vars(args)[name] == saved[name] or is_free, f"this run has {name} {saved[name]}")
+    stamp = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()  # jobs share seconds
+    name = re.sub(r"[^\w.-]", "_", f"{schedule(args)[0]}__{args.exp_name}__{args.seed}__{stamp}")
+    args.run_dir = str(folder) if args.run_dir else f"runs/{name}"
+    require(saved or not any(Path(args.run_dir).glob("[!.]*")), f"--run-dir {folder} is in use")
+    return args
+
+
+def check_args(args: Args) -> None:
+    """Refuse what would train wrongly, round the budgets, and complete the ids."""
+    limits: dict[str, tuple[float, float]] = {
+        "num_envs num_steps update_epochs": (1, 100_000),
+        "phase_steps total_timesteps": (args.num_envs, 10**15),
+        "num_minibatches": (1, args.num_envs * args.num_steps // 2),
+        "learning_rate clip_coef max_grad_norm norm_adv_eps": (1e-37, 1e37),
+        "seed ent_coef vf_coef switch_start eval_episodes": (0, 2**32 - 1),
+        "gamma gae_lambda switch_prob": (0, 1),
+        "bonus_coef": (0, 1e37),
+        "mask_floor": (1e-37, 1e37),
+        "imitation_size imitation_batch": (1, 100_000),
+        "imitation_coef": (0, 1e37),
+        "looks surveys": (1, 1000),
+        "touch_coef": (0, 1e37),
+    }
+    for names, (low, high) in limits.items():
+        for name in vars(args).keys() & names.split():  # a sibling script may lack the flag
+            flag = "--" + name.replace("_", "-")
+            require(low <= vars(args)[name] <= high, f"{flag} must be from {low} to {high}")
+    require(args.view_size in range(3, 32, 2), "--view-size must be odd, from 3 to 31")
+    args.init_from = os.path.expanduser(args.init_from.replace("{seed}", str(args.seed)))
+    args.phase_steps -= args.phase_steps % args.num_envs
+    args.total_timesteps -= args.total_timesteps % args.num_envs
+    check_experiment(args)
+    args.eval_env_ids = tuple(full_env_id(args, env_id) for env_id in args.eval_env_ids)
+    require(set(args.eval_env_ids).isdisjoint(schedule(args)), "--eval-env-ids has a trained id")
+    actions = {env_id: make_env(args, env_id).action_space for env_id, _ in conditions(args)}
+    require(len(set(map(str, actions.values()))) == 1, f"all need the same actions, not {actions}")
+
+
+def full_env_id(args: Args, env_id: str) -> str:
+    """The id with its version, once a reset has shown that it works."""
+    name, *settings = env_id.split("@")
+    sys.path += [] if "" in sys.path else [""]  # the module may lie in the current folder
+    errors = Exception if settings else (gym.error.Error, ModuleNotFoundError)
+    with refusing(env_id, errors), make_env(args, env_id) as env:
+        env.reset(seed=0)
+    require(re.fullmatch(r"Discrete\(\d+\)", str(env.action_space)), "actions must be Discrete(n)")
+    return "@".join(["".join(name.rpartition(":")[:2]) + env.unwrapped.spec.id, *sorted(settings)])
+
+
+if __name__ == "__main__":
+    main()
