@@ -1,4 +1,4 @@
-"""Time encoders from the recipes beside the paper's GNN.
+"""Time a step of the solver, without its map and with a graph as its encoder.
 
     python dev/recipe_speed.py
 
@@ -15,19 +15,16 @@ import tyro
 
 from speed import load_variant, median_and_range, print_row, time_ours
 
-CONTESTANTS = {
-    "the paper's GNN": ("ppo_gnn_domain", ""),
-    "objects": ("ppo_gnn_domain", "objects"),
-    "relations": ("ppo_gnn_domain", "relations"),
-    "objects+text": ("ppo_gnn_domain", "objects+text"),
-    "projections+text": ("ppo_gnn_domain", "projections+text"),
-    "small_cnn": ("ppo_cnn_domain", "small_cnn"),
+CONTESTANTS = {  # the recipes, and those that are left out
+    "without the map": ("solver", ("map",)),
+    "the solver": ("solver", ()),
+    "a graph, and no map": ("solver+objects", ("projections",)),
 }
 
 
 @dataclass
 class Args:
-    env_id: str = "MiniGrid-GoToObject-8x8-N2-v0"
+    env_id: str = "MiniGrid-DoorKey-6x6-v0"
     steps: int = 10_000
     repeats: int = 3
 
@@ -36,11 +33,11 @@ def main() -> None:
     args = tyro.cli(Args, description=__doc__)
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    flags = f"--env-id {args.env_id} --switch-prob 0 --no-cuda --precision fp32 --total-timesteps"
+    flags = f"--env-ids {args.env_id} --no-cuda --precision fp32 --total-timesteps"
 
     with tempfile.TemporaryDirectory() as folder:
         sys.path.insert(0, folder)
-        scripts = [load_variant(base, names, folder) for base, names in CONTESTANTS.values()]
+        scripts = [load_variant("ppo_gnn_task", x, folder, y) for x, y in CONTESTANTS.values()]
         for script in scripts:
             time_ours(script, f"{flags} 1000")  # or late imports would slow the first alone
         seconds = [
@@ -48,7 +45,7 @@ def main() -> None:
             for seed in range(1, args.repeats + 1)
         ]
 
-    print_row(["Encoder", "Steps a second", "Cost of a step, against the paper's GNN"])
+    print_row(["Agent", "Steps a second", "Cost of a step, against the first"])
     print_row(["---"] * 3)
     for i, name in enumerate(CONTESTANTS):
         speeds = median_and_range([args.steps / repeat[i] for repeat in seconds], 0)

@@ -157,11 +157,11 @@ def figures(steps: int, ours: list[Spent], theirs: list[float], view_seconds: fl
     ]
 
 
-def load_variant(base: str, names: str, folder: str) -> Any:
+def load_variant(base: str, names: str, folder: str, without: tuple[str, ...] = ()) -> Any:
     """The script with these recipes, or as it is, imported from a folder on the path."""
     path = ROOT / f"{base}.py"
-    name = "timed_" + re.sub(r"\W", "_", f"{base}_{names}")
-    text = recipe.apply(names, path) if names else recipe.read(path)
+    name = "timed_" + re.sub(r"\W", "_", f"{base}_{names}_{without}")
+    text = recipe.apply(names, path, without) if names else recipe.read(path)
     Path(folder, f"{name}.py").write_text(text, encoding="utf-8")
     importlib.invalidate_caches()
     return importlib.import_module(name)

@@ -113,4 +113,4 @@ def stream(results: Path) -> DataFrame:
     return table[~table["Arm"].str.startswith("alone-")]
 
 
-MAKERS = {x.__name__: x for x in (zoo, with_map, parts, encoders, tuning, sequence, stream)}
+MAKERS = {x.__name__: x for x in (zoo, with_map, parts, race, encoders, tuning, sequence, stream)}
