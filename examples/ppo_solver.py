@@ -395,7 +395,8 @@ class Mapper(gym.Wrapper):
         details = 2 ** (types + colour) | 2 ** (types + colours + state)
         self.bits = np.where(kind > OBJECT_TO_IDX["empty"], 2**kind | details, 2**kind * (kind > 0))
         self.walked = 2 ** (types + colours + states)
-        self.passable = 2 ** OBJECT_TO_IDX["empty"] | self.walked - 2 ** (types + colours + 1)
+        shut = self.walked - 2 ** (types + colours + 1)  # the bits of every state but "open"
+        self.passable = 2 ** OBJECT_TO_IDX["empty"] | shut  # the unknown behind them is in reach
         gaps = np.arange(self.side // 2) ** 2 + 1  # bins start 1, 2 and 5 cells away
         self.edges = np.r_[1 - gaps[::-1], gaps]
         self.margin = max(self.side, gaps[-1] + 1)
@@ -1199,7 +1200,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"solver@ed17 ea7f2a3a"  # of this file as released. If edited, it needs --resume-edited
+CHECKSUM = b"solver@ed17 f309a533"  # of this file as released. If edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"

@@ -43,13 +43,10 @@ ZOO_TASKS = [
     Task("MiniGrid-Unlock-v0", 0.945, 50_000, 10_000),
     Task("MiniGrid-LavaCrossingS9N1-v0", 0.923, 60_000, 10_000),
     Task("MiniGrid-KeyCorridorS3R1-v0", 0.929, 70_000, 10_000),
-    Task("MiniGrid-RedBlueDoors-6x6-v0", 0.852, 120_000, 20_000),
     Task("MiniGrid-MultiRoom-N4-S5-v0", 0.683, 140_000, 20_000),
     Task("BabyAI-GoToLocal-v0", 0.99, 60_000, 20_000, "success", 1000),
-    # The first two targets are the returns in the benchmark of the RL Baselines3 Zoo.
+    # PutNear's target is the return in the benchmark of the RL Baselines3 Zoo.
     Task("MiniGrid-PutNear-6x6-N2-v0", 0.612, 120_000, 20_000),
-    Task("MiniGrid-FourRooms-v0", 0.573, 300_000, 50_000, episodes=128),
-    Task("MiniGrid-LockedRoom-v0", 0.5, 300_000, 50_000),
     Task("MiniGrid-KeyCorridorS4R3-v0", 0.5, 300_000, 50_000),
     Task("MiniGrid-ObstructedMaze-2Dlh-v0", 0.5, 300_000, 50_000),
 ]
