@@ -9,7 +9,7 @@ from pandas import DataFrame, Series
 import analyze
 import benchmark
 from sweep.suites import MAP, PARTS, PARTS_STEPS, ROOMS, ZOO, Task
-from sweep.tiers import METHODS
+from sweep.tiers import METHODS, SB3_ARM, STREAM_METHODS, TIERS
 
 
 def median_and_range(values: Series) -> str:
@@ -108,9 +108,29 @@ def sequence(results: Path) -> DataFrame:
 
 
 def stream(results: Path) -> DataFrame:
-    """The agents without ids have references of their own, which scores.csv shows."""
-    table = benchmark.table(analyze.load(results / "stream" / "runs.zip"))
-    return table[~table["Arm"].str.startswith("alone-")]
+    return benchmark.table(analyze.load(results / "stream" / "runs.zip"))
 
 
-MAKERS = {x.__name__: x for x in (zoo, with_map, parts, race, encoders, tuning, sequence, stream)}
+def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, float]]:
+    """For each arm and its tuned flag, the score of each value, as --tune works it out."""
+    runs = analyze.load(results / "stream-tuning" / "runs.zip")
+    scores = analyze.score_runs(runs).query("env_id == 'all'")
+    means = scores[scores["metric"].isin(TIERS["stream"].measures)].groupby("arm")["value"].mean()
+    flags = {name: method.flag for name, (_, method) in STREAM_METHODS.items()}
+    found = {}
+    for name, flag in (flags | {SB3_ARM: "--learning-rate"}).items():
+        key = flag.removeprefix("--").replace("-", "_")
+        own = [run for run in runs if run.name.startswith(name)]
+        found[name, flag] = dict(sorted({run.flags[key]: means[run.arm] for run in own}.items()))
+    return found
+
+
+def stream_tuning(results: Path) -> DataFrame:
+    rows = []
+    for (name, flag), means in tried_on_the_stream(results).items():
+        rows.append((name, flag, ", ".join(f"{x:g}: {mean:.3f}" for x, mean in means.items())))
+    return DataFrame(rows, columns=["Arm", "Flag", "Value: score"])
+
+
+TABLES = (zoo, with_map, parts, race, encoders, tuning, sequence, stream, stream_tuning)
+MAKERS = {maker.__name__: maker for maker in TABLES}

@@ -160,7 +160,7 @@ class Args:
     env_ids: tuple[str, ...] = (
         "MiniGrid-DoorKey-5x5-v0@max_steps=100",
         "MiniGrid-LavaGapS6-v0@max_steps=100",
-        "MiniGrid-KeyCorridorS3R1-v0@max_steps=100",
+        "MiniGrid-RedBlueDoors-6x6-v0@max_steps=100",
         "MiniGrid-MultiRoom-N2-S4-v0@max_steps=100",
         "MiniGrid-Unlock-v0@max_steps=100",
         "MiniGrid-SimpleCrossingS9N1-v0@max_steps=100",
@@ -1083,7 +1083,7 @@ LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,s
 LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"stream@55be 84a05bc6"  # of this file as released. If edited, it needs --resume-edited
+CHECKSUM = b"stream@55be 16aec47e"  # of this file as released. If edited, it needs --resume-edited
 IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
 RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
 EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"

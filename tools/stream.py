@@ -25,7 +25,9 @@ import numpy as np
 from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX
 from minigrid.wrappers import ImgObsWrapper
 
-TASKS = "DoorKey-5x5 LavaGapS6 KeyCorridorS3R1 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
+TASKS = (
+    "DoorKey-5x5 LavaGapS6 RedBlueDoors-6x6 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
+)
 Policy = Callable[[np.ndarray], Any]  # from one (7, 7, 3) view to an action
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import analyze
 import recipe
+import tables
 from harness import ROOT
 from madeup import report, task_run
 from studies import launcher
@@ -42,13 +43,13 @@ def planned(command, capsys):
     return call
 
 
-@pytest.mark.parametrize(("name", "seeds"), [("sequence", 10), ("stream", 5)])
-def test_a_script_joins_the_published_runs(planned, name, seeds):
+@pytest.mark.parametrize("name", tiers.TIERS)
+def test_a_script_joins_the_published_runs(planned, name):
     tier = tiers.TIERS[name]
     if name == "stream":
         Path("mine.py").write_text(recipe.apply("stream", ROOT / "ppo_gnn_task.py"))
     runs, analysis = planned(f"{name} --script mine.py -- --gamma 0.9")
-    assert len(runs) == seeds
+    assert len(runs) == len({run.seed for run in published(name)})
     assert all(f"mine.py {tier.schedule.flags()} --gamma 0.9 --seed" in run for run in runs)
     assert f"--beside {ROOT}/docs/results/{name}/runs.zip" in analysis
     assert f"--baseline fine-tuning --baseline {tier.best}" in analysis
@@ -77,6 +78,14 @@ def test_a_methods_value_is_the_best_of_a_grid_that_reaches_beyond_it(name):
     means = final.groupby("arm")["value"].mean()
     assert max(method.tried, key=lambda value: means[f"{name}-{value}"]) == method.chosen
     assert min(method.tried) < method.chosen < max(method.tried)
+
+
+def test_each_arm_of_the_stream_has_the_best_value_of_a_grid_that_reaches_beyond_it():
+    for (name, flag), means in tables.tried_on_the_stream(ROOT / "docs" / "results").items():
+        best = max(means, key=means.get)
+        key = flag.removeprefix("--").replace("-", "_")
+        assert {run.flags[key] for run in published("stream") if run.name == name} == {best}
+        assert min(means) < best < max(means)
 
 
 def test_a_sequence_of_ones_own_gets_its_references(planned):
@@ -126,6 +135,17 @@ def test_on_the_stream_a_flag_is_tuned_on_the_whole_schedule_that_was_asked_for(
     schedule = tiers.TIERS["stream"].schedule._replace(total_timesteps=504_000)
     assert len(runs) == 4 and all(schedule.flags() in run for run in runs)
     assert "--primary lifetime_return --primary final_performance" in analysis
+
+
+def test_the_streams_baselines_were_tuned_as_a_script_is(planned):
+    shutil.copy(ROOT / "examples" / "ppo_stream.py", "mine.py")
+    runs, _ = planned("stream --script mine.py --tune learning-rate=0.001,0.003")
+    baselines, _ = planned("stream-tuning --only fine-tuning-0.001 --only fine-tuning-0.003")
+
+    def flags(run):
+        return re.sub(r".*\.py | --exp-name \S+| --run-dir .*", "", run)
+
+    assert len(runs) == 4 and list(map(flags, runs)) == list(map(flags, baselines))
 
 
 @pytest.mark.parametrize("line", ["ewc.py", "mine.py -- --exp-name ewc"])

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sweep.entry import Entry
-from sweep.tiers import METHODS, TIERS, entries_of, tuning_entry
+from sweep.tiers import (
+    METHODS,
+    STREAM_METHODS,
+    TIERS,
+    entries_of,
+    stream_tuning_entry,
+    tuning_entry,
+)
 
 
 class Task(NamedTuple):
@@ -195,6 +202,11 @@ SUITES = {
     "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in ("nothing", *PARTS)],
     "encoders": [contender(label, arm) for label in ROOMS for arm in CONTENDERS],
     "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
+    "stream-tuning": [
+        stream_tuning_entry(name, value)
+        for name, (_, method) in STREAM_METHODS.items()
+        for value in method.tried
+    ],
     **{name: entries_of(tier, tier.schedule) for name, tier in TIERS.items()},
     "smoke": [
         Entry("smoke", "domain", SMOKE),
@@ -230,13 +242,15 @@ DESIGNS = {
         10, ("relations",), primary=("area", "final_return", "unseen_gap", "heldout_return")
     ),
     "tuning": Design(2, first_seed=101),
+    "stream-tuning": Design(2, first_seed=101),
     "sequence": Design(
         10,
         baselines=("fine-tuning",),
         primary=("final_performance", "forgetting", "forward_transfer"),
     ),
     "stream": Design(
-        baselines=("fine-tuning", "joint", "reservoir-cnn-no-ids"),
+        10,
+        baselines=("fine-tuning", "ewc", "reservoir", "cnn-no-ids"),
         primary=("lifetime_return", "final_performance"),
     ),
     "smoke": Design(2),

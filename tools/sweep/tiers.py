@@ -38,6 +38,12 @@ class Arm(NamedTuple):
     encoder: str = "gnn"
     without: tuple[str, ...] = ()
 
+    def plus(self, recipe: str) -> "Arm":
+        return self._replace(recipes=f"{self.recipes}+{recipe}")
+
+    def given(self, flag: str, value: float) -> "Arm":
+        return self._replace(flags=f"{self.flags} {flag} {value}".strip())
+
     def entry(self, label: str, name: str, schedule: Schedule) -> Entry:
         flags = f"{schedule.flags()} --exp-name {name} {self.flags}".strip()
         return Entry(label, "task", flags, self.recipes, (self.encoder,), self.without)
@@ -82,26 +88,29 @@ SEQUENCE_ARMS = {
 
 # ==== The stream ==================================================================================
 STREAM = (
-    "DoorKey-5x5 LavaGapS6 KeyCorridorS3R1 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
+    "DoorKey-5x5 LavaGapS6 RedBlueDoors-6x6 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
 )
 STREAM_IDS = tuple(f"MiniGrid-{name}-v0@max_steps=100" for name in STREAM.split())
 CEILING = "perfect-play"  # the row of dev/ceiling.py
-VIEWS = 10  # that a method may keep of earlier tasks
+SB3_ARM = "sb3_stream"  # the row of examples/sb3_stream.py
 SOLVER = Arm("solver+stream", without=("text",))
 GRAPH = Arm("solver+stream+relations", "--max-nodes 12", without=("projections", "text"))
 CNN = Arm("solver+stream+small_cnn+no_ids", "--precision fp32", "cnn", GRAPH.without)
-
-
-def with_method(agent: Arm, recipe: str, flags: str = "") -> Arm:
-    return agent._replace(recipes=f"{agent.recipes}+{recipe}", flags=f"{agent.flags} {flags}")
-
-
+STREAM_METHODS = {  # each arm's agent, and its one tuned flag
+    "fine-tuning": (SOLVER, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
+    "ewc": (SOLVER.plus("ewc"), Method("--ewc-coef", (100, 1000, 10_000), 1000)),
+    "packnet": (SOLVER.plus("packnet"), Method("--packnet-at", (0.5, 0.75, 0.9), 0.75)),
+    "reservoir": (SOLVER.plus("reservoir"), Method("--reservoir-coef", (0.1, 1, 10), 1)),
+    "sure_rehearsal": (SOLVER.plus("sure_rehearsal"), Method("--rehearsal-coef", (0.1, 1, 10), 1)),
+    "graph-no-ids": (GRAPH, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
+    "cnn-no-ids": (CNN, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
+}
+TUNED = {name: arm.given(x.flag, x.chosen) for name, (arm, x) in STREAM_METHODS.items()}
+RESERVOIRS = {"reservoir-10": 10, "reservoir-100": 100, "reservoir-1000": 1000, "reservoir": 5000}
 STREAM_ARMS = {
-    "fine-tuning": SOLVER,
-    **{name: with_method(SOLVER, name) for name in ("reset", "ewc", "packnet", "joint")},
-    "reservoir": with_method(SOLVER, "reservoir", f"--reservoir-size {VIEWS}"),
-    "reservoir-relations": with_method(GRAPH, "reservoir", f"--reservoir-size {VIEWS}"),
-    "reservoir-cnn-no-ids": with_method(CNN, "reservoir", f"--reservoir-size {VIEWS}"),
+    **TUNED,
+    **{k: TUNED["reservoir"].given("--reservoir-size", views) for k, views in RESERVOIRS.items()},
+    "joint": SOLVER.plus("joint"),
 }
 
 TIERS = {
@@ -118,7 +127,7 @@ TIERS = {
         STREAM_ARMS,
         best="ewc",
         measures=("lifetime_return", "final_performance"),
-        references={"alone": SOLVER, "alone-relations": GRAPH, "alone-cnn-no-ids": CNN},
+        references={"alone": SOLVER},
     ),
 }
 
@@ -151,12 +160,18 @@ def tuning_entry(name: str, value: float) -> Entry:
     return arm.entry(label, label, tier.schedule.first(tier.tuning_tasks))
 
 
+def stream_tuning_entry(name: str, value: float) -> Entry:
+    label = f"{name}-{value}"
+    arm, method = STREAM_METHODS[name]
+    return arm.given(method.flag, value).entry(label, label, TIERS["stream"].schedule)
+
+
 def with_a_free_name(tier: Tier, stem: str, flags: list[str]) -> list[str]:
     """A user's arm that is called like one of ours becomes my-NAME."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--exp-name", "--exp_name", default=stem)
     given, others = parser.parse_known_args(flags)
-    is_taken = given.exp_name in {*tier.arms, *tier.references, CEILING}
+    is_taken = given.exp_name in {*tier.arms, *tier.references, CEILING, SB3_ARM}
     return [*others, "--exp-name", f"my-{given.exp_name}"] if is_taken else flags
 
 
