@@ -76,7 +76,8 @@ class Args:
 # Runs that differ only in these flags belong to one arm.
 NOT_SETTINGS = """seed env_id run_dir resume resume_edited cuda torch_deterministic track precision
     capture_video keep_checkpoints eval_episodes eval_env_ids init_from shortcuts""".split()
-BEFORE_THE_FLAG = {"norm_adv": True, "norm_adv_eps": 1e-8, "view_size": 7, "task_steps": []}
+UNLESS_STATED = {"view_size": 7, "task_steps": []}
+BEFORE_THE_FLAG = UNLESS_STATED | {"norm_adv": True, "norm_adv_eps": 1e-8}  # in our own scripts
 PRIVATE = {"program", "working_dir", "import_path", "files", "first_files", "modules"}
 COPIED = ["config.json", "evals.csv", "heldout.csv", "metrics.csv"]  # into a slim folder
 MARKS_OF_A_RUN = {"config.json", "evals.csv", "episodes.csv", "summaries.json", "checkpoint.pt"}
@@ -120,18 +121,17 @@ class Run:
         self.path = path
         self.slim = slim  # the files that --pack keeps
         self.config = json.loads(slim["config.json"])
-        require(self.config["format"] <= 1, "its format is newer than this analyze.py")
-        self.flags = flags = BEFORE_THE_FLAG | self.config["args"]
+        require(self.config["format"] <= 1, f"format {self.config['format']} is newer than ours")
+        implied = UNLESS_STATED if self.config.get("encoder") == "other" else BEFORE_THE_FLAG
+        self.flags = flags = implied | self.config["args"]
         self.experiment = {"domain": "domain", "task": "task"}[self.config["experiment"]]
         self.is_imported = self.config.get("returns") == "training"  # from another library
         self.seed: int = flags["seed"]
         self.env_id: str = flags["env_id"] if self.experiment == "domain" else "all"
-
         self.total: int = flags["total_timesteps"] if until is None else until
         self.steps = [*range(0, last := flags["total_timesteps"], flags["phase_steps"])]
         require(until in [None, *self.steps[1:], last], f"no phase of it ends at --until {until}")
         self.steps = [step for step in self.steps if step < self.total] + [self.total]  # evaluated
-
         env_ids = flags["env_ids"] if self.experiment == "task" else [self.env_id]
         lengths = np.resize(flags["task_steps"] or flags["phase_steps"], len(env_ids))
         self.cycle = np.repeat(env_ids, lengths // flags["phase_steps"]).tolist()  # phase by phase

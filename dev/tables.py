@@ -9,7 +9,7 @@ from pandas import DataFrame, Series
 import analyze
 import benchmark
 from sweep.suites import MAP, PARTS, PARTS_STEPS, ROOMS, ZOO, Task
-from sweep.tiers import METHODS, SB3_ARM, STREAM_METHODS, TIERS
+from sweep.tiers import METHODS, STREAM_METHODS, TIERS
 
 
 def median_and_range(values: Series) -> str:
@@ -104,11 +104,14 @@ def tuning(results: Path) -> DataFrame:
 
 
 def sequence(results: Path) -> DataFrame:
-    return benchmark.table(analyze.load(results / "sequence" / "runs.zip"))
+    """Its runs come from several machines, so their minutes cannot be compared."""
+    table = benchmark.table(analyze.load(results / "sequence" / "runs.zip"))
+    return table.drop(columns=["Seeds", "Final success", "Minutes"])
 
 
 def stream(results: Path) -> DataFrame:
-    return benchmark.table(analyze.load(results / "stream" / "runs.zip"))
+    table = benchmark.table(analyze.load(results / "stream" / "runs.zip"))
+    return table.drop(columns="Final success")
 
 
 def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, float]]:
@@ -118,7 +121,7 @@ def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, floa
     means = scores[scores["metric"].isin(TIERS["stream"].measures)].groupby("arm")["value"].mean()
     flags = {name: method.flag for name, (_, method) in STREAM_METHODS.items()}
     found = {}
-    for name, flag in (flags | {SB3_ARM: "--learning-rate"}).items():
+    for name, flag in flags.items():
         key = flag.removeprefix("--").replace("-", "_")
         own = [run for run in runs if run.name.startswith(name)]
         found[name, flag] = dict(sorted({run.flags[key]: means[run.arm] for run in own}.items()))

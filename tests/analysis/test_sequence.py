@@ -89,7 +89,7 @@ def test_the_benchmarks_table_and_a_report_that_compares_only_the_methods(tmp_pa
         ["mine", "1", "0.550", "0.000", "0.600", "-", "-", "-", "-"],
         ["alone: each task by itself", "2", "0.550 ± 0.071", "0.000 ± 0.000", *"-----"],
     ]
-    assert "has the same settings: mine." in result.text
+    assert "has its network and flags: mine." in result.text
     assert set(result.comparisons["arm_a"] + " " + result.comparisons["arm_b"]) == {"mine fine"}
     assert report(tmp_path.with_suffix(".zip")).text == result.text
 

@@ -85,11 +85,11 @@ def test_a_documented_command_is_accepted(command, monkeypatch, tmp_path):
 
 
 def test_the_reference_lists_each_flag_with_its_default(script):
-    rows = re.findall(r"(?m)^\| `--([\w-]+)` \| (\w+) \| (.*?) \|", page("reference.md"))
+    rows = re.findall(r"(?m)^\| `--([\w-]+)`(?: \((\w+)\))? \| (.*?) \|.*\|$", page("reference.md"))
     listed = {
         flag.replace("-", "_"): x
         for flag, who, x in rows
-        if who in ("all", script.ENCODER, script.EXPERIMENT)
+        if who in ("", script.ENCODER, script.EXPERIMENT)
     }
     defaults = dataclasses.asdict(script.Args())
     assert listed.keys() == defaults.keys()

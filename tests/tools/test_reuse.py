@@ -79,6 +79,7 @@ def test_each_published_run_has_its_suites_flags(command, monkeypatch, tmp_path,
     made = study.call_args.args[1]
     jobs = {reproduce.without_hash(job.run_dir.name): job for job in made.jobs}
     runs, _ = analyze.read_runs([RESULTS / suite / "runs.zip"])
+    runs = [run for run in runs if run.config["encoder"] != "other"]  # no script of ours made those
     assert runs
 
     arms = analyze.grouped(runs, lambda run: Path(run.path).name.rpartition("__")[0])

@@ -70,6 +70,7 @@ def test_its_folder_has_the_rows_of_the_scripts_and_is_compared_with_it(ours, tm
     judged = analyze.comparisons(tmp_path).query("primary")
     assert set(judged["metric"]) == {"lifetime_return", "final_performance"}
     assert benchmark.faults(analyze.load(tmp_path)) == {}
+    assert "norm_adv" not in analyze.load(folders[1])[0].settings  # ours alone have that flag
 
 
 def test_a_phase_gives_its_steps_and_no_more(tmp_path):

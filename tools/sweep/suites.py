@@ -119,7 +119,7 @@ def zoo_row(label: str) -> Entry:
 
 
 def map_row(label: str) -> Entry:
-    return Entry(label, "task", f"--exp-name {label} {MAP[label].flags()}", "solver", GNN)
+    return Entry(label, "task", f"--exp-name {label} {MAP[label].flags()}", "solver+map", GNN)
 
 
 def without_a_part(label: str, part: str) -> Entry:
@@ -249,8 +249,7 @@ DESIGNS = {
         primary=("final_performance", "forgetting", "forward_transfer"),
     ),
     "stream": Design(
-        10,
-        baselines=("fine-tuning", "ewc", "reservoir", "cnn-no-ids"),
+        baselines=("fine-tuning", "ewc", "reservoir"),
         primary=("lifetime_return", "final_performance"),
     ),
     "smoke": Design(2),
