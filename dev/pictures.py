@@ -1,4 +1,4 @@
-"""The manual's own pictures: the README's, the encoders, and all of MiniGrid."""
+"""The manual's own pictures: the README's, the encoders, what memory buys, and all of MiniGrid."""
 
 import re
 from itertools import pairwise
@@ -13,6 +13,7 @@ from pandas import DataFrame
 
 import analyze
 from sweep.suites import ROOMS
+from sweep.tiers import RESERVOIRS
 
 HARD = ("DoorKey-8x8", "KeyCorridorS3R3", "MultiRoom-N6", "UnlockPickup")
 METHODS = ("fine-tuning", "ewc", "reservoir", "sure_rehearsal")
@@ -58,6 +59,25 @@ def looks(results: Path, runs: list[analyze.Run]) -> None:
     figure.savefig(results / "encoders" / "unseen.png", dpi=200)
 
 
+def memory(results: Path) -> None:
+    """A reservoir without views is fine-tuning."""
+    views = {"fine-tuning": 0} | RESERVOIRS
+    scores = analyze.scores(results / "stream" / "runs.zip").query("env_id == 'all'")
+    scores = scores.assign(views=scores["arm"].map(views)).dropna(subset="views")
+    measures = {"lifetime_return": "lifetime return", "final_performance": "final return"}
+
+    figure, axes = plt.subplots(1, 2, figsize=(6, 2.3), sharey=True, layout="constrained")
+    for ax, (metric, label) in zip(axes, measures.items(), strict=True):
+        own = scores[scores["metric"] == metric]
+        ax.plot(own["views"], own["value"], ".", color="0.7")
+        ax.plot(own.groupby("views")["value"].mean(), "o-", color=analyze.COLOURS[0])
+        ax.set_xscale("symlog", linthresh=10)
+        ax.set_xticks(list(views.values()), [f"{count:,}" for count in views.values()])
+        ax.set(title=label, xlabel="views that reservoir keeps", ylim=(0, 1))
+    figure.supxlabel("Each seed, and their mean. With no views it is fine-tuning", fontsize=7)
+    figure.savefig(results / "stream" / "memory.png", dpi=170)
+
+
 def all_tasks(results: Path) -> None:
     """A bar for each task, in three columns, with the families apart."""
     tasks = pd.read_csv(results / "all" / "tasks.csv")
@@ -94,5 +114,6 @@ def draw(results: Path) -> None:
     with plt.rc_context(analyze.PRINT_STYLE):
         headline(results, encoders)
         looks(results, encoders)
+        memory(results)
         all_tasks(results)
     plt.close("all")

@@ -110,8 +110,9 @@ def sequence(results: Path) -> DataFrame:
 
 
 def stream(results: Path) -> DataFrame:
+    """The smaller reservoirs have a picture of their own."""
     table = benchmark.table(analyze.load(results / "stream" / "runs.zip"))
-    return table.drop(columns="Final success")
+    return table[~table["Arm"].str.startswith("reservoir-")].drop(columns="Final success")
 
 
 def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, float]]:

@@ -104,9 +104,10 @@ STREAM_METHODS = {  # each arm's agent, and its one tuned flag
     ),
 }
 TUNED = {name: arm.given(x.flag, x.chosen) for name, (arm, x) in STREAM_METHODS.items()}
+RESERVOIRS = {"reservoir-10": 10, "reservoir-100": 100, "reservoir-1000": 1000, "reservoir": 5000}
 STREAM_ARMS = {
     **TUNED,
-    "reservoir": TUNED["reservoir"].given("--reservoir-size", 5000),
+    **{k: TUNED["reservoir"].given("--reservoir-size", views) for k, views in RESERVOIRS.items()},
     "joint": SOLVER.plus("joint"),
 }
 
