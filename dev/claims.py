@@ -15,6 +15,8 @@ NAMES = {
     "ppo_gnn_task": "GNN",
     "ppo_cnn_task_replay": "CNN with replay",
     "ppo_gnn_task_replay": "GNN with replay",
+    "ppo_gnn_task_self_imitation": "GNN with self-imitation",
+    "ppo_gnn_task_sure_rehearsal": "GNN with sure rehearsal",
 }
 COLUMNS = """claim suite env_id metric arm against seeds planned value against_value estimate
     ci_low ci_high verdict holds""".split()
@@ -82,6 +84,11 @@ def replay_claims(arm: str) -> list[Claim]:
     ]
 
 
+def rehearsal_claim(against: str, text: str) -> Claim:
+    arm = f"{GNN_TASK}_sure_rehearsal"
+    return Claim(text, "continual", "mission", "forgetting", arm, against, "lower")
+
+
 CLAIMS = [
     *domain_claims("paper"),
     retraining_claim(GNN_DOMAIN, "The GNN needs no retraining", NO_HIGHER),
@@ -94,6 +101,8 @@ CLAIMS = [
     graph_claim("mean"),
     *replay_claims(CNN_TASK),
     *replay_claims(GNN_TASK),
+    rehearsal_claim(GNN_TASK, "Sure rehearsal lessens it"),
+    rehearsal_claim(f"{GNN_TASK}_self_imitation", "It does more than its self-imitation"),
 ]
 
 

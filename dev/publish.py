@@ -22,7 +22,7 @@ import pictures  # noqa: E402
 import tables  # noqa: E402
 from claims import CLAIMS, Claim  # noqa: E402
 from sweep.suites import MARGIN, SUITES, design_of  # noqa: E402
-from sweep.tiers import CEILING  # noqa: E402
+from sweep.tiers import CEILING, SB3_ARM  # noqa: E402
 
 FIGURES = {  # each suite that gets CSV files, with its figures
     "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
@@ -53,7 +53,7 @@ def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
     runs, _, _ = analyze.open_runs(analyze.Args([pack]), refuse)
     known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
     known |= {name for x in SUITES[suite] for name in re.findall(r"--exp-name (\S+)", x.flags)}
-    known |= references_of(runs) | {CEILING}
+    known |= references_of(runs) | {CEILING, SB3_ARM}
     if strangers := [run.arm for run in runs if run.arm not in known]:
         raise ValueError(f"{pack} holds {strangers[0]}, which is not an arm of {suite}")
     return runs

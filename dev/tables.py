@@ -9,7 +9,7 @@ from pandas import DataFrame, Series
 import analyze
 import benchmark
 from sweep.suites import MAP, PARTS, PARTS_STEPS, ROOMS, ZOO, Task
-from sweep.tiers import METHODS, STREAM_METHODS, TIERS
+from sweep.tiers import METHODS, SB3_ARM, STREAM_METHODS, TIERS
 
 
 def median_and_range(values: Series) -> str:
@@ -122,7 +122,7 @@ def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, floa
     means = scores[scores["metric"].isin(TIERS["stream"].measures)].groupby("arm")["value"].mean()
     flags = {name: method.flag for name, (_, method) in STREAM_METHODS.items()}
     found = {}
-    for name, flag in flags.items():
+    for name, flag in (flags | {SB3_ARM: "--learning-rate"}).items():
         key = flag.removeprefix("--").replace("-", "_")
         own = [run for run in runs if run.name.startswith(name)]
         found[name, flag] = dict(sorted({run.flags[key]: means[run.arm] for run in own}.items()))

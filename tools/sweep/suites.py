@@ -195,6 +195,8 @@ SUITES = {
     "continual": [
         Entry("mission", "task", CONTINUAL),
         Entry("mission", "task", f"{CONTINUAL} --replay-coef 1", recipe="replay"),
+        Entry("mission", "task", f"{CONTINUAL} --rehearsal-coef 0.1", "sure_rehearsal", GNN),
+        Entry("mission", "task", CONTINUAL, "self_imitation", GNN),  # a part of the one above
     ],
     "cells": [entry for env in ENVS for entry in cells_forms(env)],
     "zoo": [zoo_row(label) for label in ZOO],
@@ -249,7 +251,8 @@ DESIGNS = {
         primary=("final_performance", "forgetting", "forward_transfer"),
     ),
     "stream": Design(
-        baselines=("fine-tuning", "ewc", "reservoir"),
+        10,
+        baselines=("fine-tuning", "ewc", "reservoir", "cnn-no-ids"),
         primary=("lifetime_return", "final_performance"),
     ),
     "smoke": Design(2),

@@ -92,7 +92,10 @@ STREAM = (
 )
 STREAM_IDS = tuple(f"MiniGrid-{name}-v0@max_steps=100" for name in STREAM.split())
 CEILING = "perfect-play"  # the row of dev/ceiling.py
+SB3_ARM = "sb3_stream"  # the row of examples/sb3_stream.py
 SOLVER = Arm("solver+stream", without=("text",))
+GRAPH = Arm("solver+stream+relations", "--max-nodes 12", without=("projections", "text"))
+CNN = Arm("solver+stream+small_cnn+no_ids", "--precision fp32", "cnn", GRAPH.without)
 STREAM_METHODS = {  # each arm's agent, and its one tuned flag
     "fine-tuning": (SOLVER, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
     "ewc": (SOLVER.plus("ewc"), Method("--ewc-coef", (100, 1000, 10_000, 100_000), 10_000)),
@@ -102,6 +105,8 @@ STREAM_METHODS = {  # each arm's agent, and its one tuned flag
         SOLVER.plus("sure_rehearsal"),
         Method("--rehearsal-coef", (0.01, 0.1, 1, 10), 0.1),
     ),
+    "graph-no-ids": (GRAPH, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
+    "cnn-no-ids": (CNN, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
 }
 TUNED = {name: arm.given(x.flag, x.chosen) for name, (arm, x) in STREAM_METHODS.items()}
 RESERVOIRS = {"reservoir-10": 10, "reservoir-100": 100, "reservoir-1000": 1000, "reservoir": 5000}
@@ -169,7 +174,7 @@ def with_a_free_name(tier: Tier, stem: str, flags: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--exp-name", "--exp_name", default=stem)
     given, others = parser.parse_known_args(flags)
-    is_taken = given.exp_name in {*tier.arms, *tier.references, CEILING}
+    is_taken = given.exp_name in {*tier.arms, *tier.references, CEILING, SB3_ARM}
     return [*others, "--exp-name", f"my-{given.exp_name}"] if is_taken else flags
 
 
