@@ -1235,18 +1235,18 @@ def marked(values: Series, metric: str, rivals: list[Series], paired: bool = Fal
     if metric not in METRICS or not varies([other.mean() for other in rivals]):
         return text
     low, high, _ = t_test(values.sort_index(), best.sort_index(), ALPHA / (len(rivals) - 1), paired)
-    mark = BEST if values.mean() == best.mean() else TIED if low <= 0 <= high else ""
-    return mark + text
+    return (BEST if values.mean() == best.mean() else TIED if low <= 0 <= high else "") + text
 
 
 def arm_rows(runs: list[Run], scores: DataFrame, columns: dict[str, str]) -> list[Row]:
-    """A row for each arm that has scores in one place: the best first, unless --arm orders them."""
+    """A row for each arm: in --arm's order, or best first. On a stream, among the same seeds."""
     groups = dict(list(scores.set_index("seed").groupby(["arm", "metric"])["value"]))
     arms = [own for own in arms_of(runs) if any((own[0].arm, x) in groups for x in columns)]
     lead = next((x for x in columns if x in set(scores["metric"])), "")
     sign = -1 if lead.endswith(LOWER_IS_BETTER) else 1
     means = sign * scores[scores["metric"] == lead].groupby("arm")["value"].mean()
-    arms.sort(key=lambda own: (own[0].rank, -means.get(own[0].arm, -inf)))
+    arms.sort(key=lambda own: -means.get(own[0].arm, -inf))
+    arms.sort(key=lambda own: (own[0].rank, sorted(-x.seed for x in own if x.is_stream)))
     rows = []
     for run, *_ in arms:
         row = {"Arm": run.arm}

@@ -141,6 +141,17 @@ def test_verdicts_are_paired_on_the_shared_seeds_and_other_seeds_are_not_ranked(
     assert not rows["Lifetime return"].str.contains(analyze.BEST).any()
 
 
+def test_the_report_sorts_a_streams_arms_among_those_with_the_same_seeds(tmp_path):
+    for name, seeds in {"a": (1, 2, 3), "b": (1, 2, 3), "fewer": (1, 2)}.items():
+        for seed in seeds:
+            walk(tmp_path, name, seed)
+    runs = analyze.load(tmp_path)
+    scores = analyze.score_runs(runs).query("env_id == 'all'")
+    scores = scores.assign(value=scores["arm"].map({"a": 0.1, "b": 0.9, "fewer": 0.5}))
+    rows = analyze.arm_rows(runs, scores, {"lifetime_return": "Lifetime return"})
+    assert [row["Arm"] for row in rows] == ["b", "a", "fewer"]
+
+
 def test_forward_transfer_needs_references_with_the_same_network(tmp_path):
     for i, env_id in enumerate(SHORT["env_ids"]):
         alone = walk(tmp_path, "alone", env_ids=(env_id,), looks=1, total_timesteps=64)
