@@ -137,6 +137,8 @@ def publish(results: Path, scratch: Path) -> None:
     page.write_text(with_tables(text, judged), encoding="utf-8")
     for other in results.parent.glob("*.md"):
         write_tables(other, results)
+    if all((results / suite).exists() for suite in ("tuning", "stream-tuning")):
+        (results / "tuning.csv").write_bytes(analyze.csv_file(tables.tuning_grids(results)))
     if all((scratch / suite).exists() for suite in ("zoo", "stream", "encoders")):
         pictures.draw(results)
     print(f"{(rows['verdict'] != 'not run').sum()} of {len(rows)} rows have a verdict in {page}")

@@ -92,17 +92,6 @@ def encoders(results: Path) -> DataFrame:
     return table
 
 
-def tuning(results: Path) -> DataFrame:
-    scores = analyze.scores(results / "tuning" / "runs.zip")
-    final = scores.query("metric == 'final_performance' and env_id == 'all'")
-    means = final.groupby("arm")["value"].mean()
-    rows = []
-    for name, method in METHODS.items():
-        tried = [f"{value}: {means[f'{name}-{value}']:.2f}" for value in method.tried]
-        rows.append((method.flag, ", ".join(tried)))
-    return DataFrame(rows, columns=["Flag", "Value: return"])
-
-
 def sequence(results: Path) -> DataFrame:
     """Its runs come from several machines, so their minutes cannot be compared."""
     table = benchmark.table(analyze.load(results / "sequence" / "runs.zip"))
@@ -112,7 +101,8 @@ def sequence(results: Path) -> DataFrame:
 def stream(results: Path) -> DataFrame:
     """The smaller reservoirs have a picture of their own."""
     table = benchmark.table(analyze.load(results / "stream" / "runs.zip"))
-    return table[~table["Arm"].str.startswith("reservoir-")].drop(columns="Final success")
+    hidden = ["Seeds", "Final success"]
+    return table[~table["Arm"].str.startswith("reservoir-")].drop(columns=hidden)
 
 
 def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, float]]:
@@ -130,11 +120,26 @@ def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, floa
 
 
 def stream_tuning(results: Path) -> DataFrame:
+    tried = tried_on_the_stream(results).items()
+    rows = [
+        (name, f"{flag} {max(means, key=means.__getitem__):g}") for (name, flag), means in tried
+    ]
+    return DataFrame(rows, columns=["Arm", "Tuned value"])
+
+
+def tuning_grids(results: Path) -> DataFrame:
+    """Every value that was tried on either tier, with the score that judged it."""
+    scores = analyze.scores(results / "tuning" / "runs.zip")
+    final = scores.query("metric == 'final_performance' and env_id == 'all'")
+    means = final.groupby("arm")["value"].mean()
     rows = []
-    for (name, flag), means in tried_on_the_stream(results).items():
-        rows.append((name, flag, ", ".join(f"{x:g}: {mean:.3f}" for x, mean in means.items())))
-    return DataFrame(rows, columns=["Arm", "Flag", "Value: score"])
+    for name, method in METHODS.items():
+        rows += [("sequence", name, method.flag, x, means[f"{name}-{x}"]) for x in method.tried]
+    for (name, flag), tried in tried_on_the_stream(results).items():
+        rows += [("stream", name, flag, x, score) for x, score in tried.items()]
+    table = DataFrame(rows, columns=["tier", "arm", "flag", "value", "score"])
+    return table.assign(flag=table["flag"].str.removeprefix("--"))
 
 
-TABLES = (zoo, with_map, parts, race, encoders, tuning, sequence, stream, stream_tuning)
+TABLES = (zoo, with_map, parts, race, encoders, sequence, stream, stream_tuning)
 MAKERS = {maker.__name__: maker for maker in TABLES}

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 @dataclass
 class Args(Stream):
-    learning_rate: float = 1e-3
+    learning_rate: float = 3e-4
 
 
 def one_hot(view: np.ndarray) -> np.ndarray:

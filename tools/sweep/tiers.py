@@ -105,8 +105,8 @@ STREAM_METHODS = {  # each arm's agent, and its one tuned flag
         SOLVER.plus("sure_rehearsal"),
         Method("--rehearsal-coef", (0.01, 0.1, 1, 10), 0.1),
     ),
-    "graph-no-ids": (GRAPH, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
-    "cnn-no-ids": (CNN, Method("--learning-rate", (0.0003, 0.001, 0.003), 0.001)),
+    "graph-no-ids": (GRAPH, Method("--learning-rate", (0.0001, 0.0003, 0.001, 0.003), 0.0003)),
+    "cnn-no-ids": (CNN, Method("--learning-rate", (0.0001, 0.0003, 0.001, 0.003), 0.0003)),
 }
 TUNED = {name: arm.given(x.flag, x.chosen) for name, (arm, x) in STREAM_METHODS.items()}
 RESERVOIRS = {"reservoir-10": 10, "reservoir-100": 100, "reservoir-1000": 1000, "reservoir": 5000}
