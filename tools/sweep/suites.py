@@ -237,7 +237,10 @@ DESIGNS = {
     "sb3": Design(primary=DOMAIN_MEASURES),
     "precision": Design(20, primary=("late_return", "area")),
     "graphs": Design(10, baselines=("none-flatten", "none-mean"), primary=("area",)),
-    "continual": Design(baselines=("ppo_cnn_task", "ppo_gnn_task"), primary=("forgetting",)),
+    "continual": Design(
+        baselines=("ppo_cnn_task", "ppo_gnn_task", "ppo_gnn_task_self_imitation"),
+        primary=("forgetting",),
+    ),
     "cells": Design(3),
     "parts": Design(3, first_seed=101),
     "encoders": Design(
