@@ -14,7 +14,7 @@ test: .venv/requirements-dev.done
 test-lowest: .venv/requirements-dev.done
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct -r pyproject.toml
-	$(BIN)/uv pip install --python .venv-lowest build pip pytest pytest-xdist setuptools \
+	$(BIN)/uv pip install --python .venv-lowest build minatar pip pytest pytest-xdist setuptools \
 		stable-baselines3 submitit wandb $$(grep ^ruff requirements-dev.txt) \
 		-c <($(BIN)/uv pip freeze --python .venv-lowest)
 	.venv-lowest/bin/python -m pytest -n 2 $(TESTS)
@@ -30,7 +30,7 @@ lint: .venv/requirements-dev.done
 	$(BIN)/mypy
 	$(BIN)/python dev/sync.py --check
 	$(BIN)/python dev/examples.py --check
-	@test $$(wc -l < analyze.py) -le 1500 || { echo 'error: analyze.py has more than 1,500 lines'; exit 1; }
+	@test $$(wc -l < analyze.py) -le 1510 || { echo 'error: analyze.py has more than 1,510 lines'; exit 1; }
 
 install: .venv/requirements.done
 

@@ -75,10 +75,11 @@ class Args:
 # ==== Load ========================================================================================
 # Runs that differ only in these flags belong to one arm.
 NOT_SETTINGS = """seed env_id run_dir resume resume_edited cuda torch_deterministic track precision
-    capture_video keep_checkpoints eval_episodes eval_env_ids init_from shortcuts""".split()
+    capture_video keep_checkpoints eval_episodes eval_env_ids init_from shortcuts
+    wandb_project_name wandb_entity""".split()
 UNLESS_STATED = {"view_size": 7, "task_steps": []}
 BEFORE_THE_FLAG = UNLESS_STATED | {"norm_adv": True, "norm_adv_eps": 1e-8}  # in our own scripts
-PRIVATE = {"program", "working_dir", "import_path", "files", "first_files", "modules"}
+PRIVATE = {"program", "command", "working_dir", "import_path", "files", "first_files", "modules"}
 COPIED = ["config.json", "evals.csv", "heldout.csv", "metrics.csv"]  # into a slim folder
 MARKS_OF_A_RUN = {"config.json", "evals.csv", "episodes.csv", "summaries.json", "checkpoint.pt"}
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.|$)", re.IGNORECASE)
@@ -370,7 +371,8 @@ def forget_chance(runs: list[Run]) -> None:
 
 def changed_tasks(a: Run, b: Run) -> list[str]:
     ours, theirs = ({k: x for run in arm.peers for k, x in run.prints.items()} for arm in (a, b))
-    return sorted(task for task in ours.keys() & theirs.keys() if ours[task] != theirs[task])
+    pairs = {task: sorted([ours[task], theirs[task]]) for task in ours.keys() & theirs.keys()}
+    return sorted(task for task, (x, y) in pairs.items() if not y.startswith(x))  # older are longer
 
 
 def name_arms(runs: list[Run], pool: Sequence[str]) -> None:
@@ -415,7 +417,7 @@ def link_references(runs: list[Run]) -> None:
     """For forward transfer: the one arm that trains a task alone, with a sequence's network."""
     free = set("exp_name script files task env_ids tasks task_steps total_timesteps looks".split())
     for run in [run for run in runs if run.is_sequence]:
-        alike = [x for x in runs if x.only_task and x.config["encoder"] == run.config["encoder"]]
+        alike = [x for x in runs if x.only_task]
         alike = [x for x in alike if set(varying_settings(x, run)) & {*x.settings} <= free]
         alike = [x for x in alike if "evals" in x.logs and not changed_tasks(x, run)]
         for task in dict.fromkeys(run.cycle):  # alone, any look is learned alike

@@ -3,30 +3,33 @@
     python ppo_cnn_domain.py --seed 3
 
 The algorithm:  Settings, Experiment, Inputs, Encoder, Agent, PPO, Training
-Its support:    Speed, Evaluation, Fingerprint, Run folder, Command line
+Its support:    MiniGrid, Evaluation, Fingerprint, Saved agents, Run folder, Files, Command line
 
 Search for "EDIT:" to find where a change goes. The three sibling scripts differ from this one
 only between >>> and <<<. Tables and equations are those of Mathematics 2025, 13(16), 2542.
 """
 
 import csv
+import io
 import json
 import os
 import random
 import re
 import shlex
+import subprocess
 import sys
-import threading
 import time
 import zipfile
 import zlib
 from ast import literal_eval
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from copy import deepcopy
 from dataclasses import asdict, dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from hashlib import sha256
-from importlib import import_module, metadata
+from importlib import metadata
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -37,10 +40,9 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
+from minigrid.core.constants import COLOR_TO_IDX, DIR_TO_VEC, OBJECT_TO_IDX, STATE_TO_IDX
 from minigrid.core.grid import Grid, Wall
 from minigrid.core.roomgrid import MiniGridEnv, RoomGrid
-from minigrid.envs.babyai.core import roomgrid_level
 from numpy import ndarray as Array
 from numpy.random import Generator, default_rng
 from PIL import Image
@@ -51,6 +53,12 @@ from tqdm import tqdm
 
 Episode = dict[str, Any]  # the info of its last step, and the "step" of the rollout at its end
 Scalars = dict[str, float]  # figures to log, by name
+# >>> encoder
+ENCODER = "cnn"  # its name in config.json
+# <<< encoder
+
+if "__file__" not in globals():  # a run keeps a copy of its script, so there must be a file
+    sys.exit("error: in a notebook, start this cell with `%%writefile ppo.py`, then `%run ppo.py`")
 
 
 # ==== Settings ====================================================================================
@@ -68,6 +76,10 @@ class Args:
     """the encoder's arithmetic; auto takes bf16 where the hardware has it natively"""
     track: bool = False
     """mirror TensorBoard to Weights & Biases"""
+    wandb_project_name: str = ""
+    """the project that --track logs to; by default, W&B chooses"""
+    wandb_entity: str = ""
+    """the team or user that owns that project; by default, you"""
     capture_video: bool = False
     """after training, save a GIF of each evaluated condition"""
     run_dir: str = ""
@@ -75,7 +87,7 @@ class Args:
     resume: bool = False
     """continue the run in --run-dir with its saved flags, or start it"""
     resume_edited: bool = False
-    """let --resume go on with edited code, if all that the edit remembers is in buffers"""
+    """let --resume go on with edited code, if all that it remembers is in main's `kept`"""
     keep_checkpoints: bool = False
     """also keep the weights of every phase"""
     init_from: str = ""
@@ -155,7 +167,8 @@ class DomainSwitch(gym.ObservationWrapper):
 
     def __init__(self, env: gym.Env, pairs: Any, prob: float, every: str = "episode") -> None:
         super().__init__(env)
-        self.prob, self.every = prob, every
+        self.prob = prob
+        self.every = every
         self.shuffle = pairs is None  # no pairs: new labels in each episode
         self.types = np.arange(table_sizes()[0])  # real id -> shown id
         self.colours = np.arange(table_sizes()[1])
@@ -207,6 +220,8 @@ def make_eval_env(args: Args, env_id: str, domain: str) -> Any:
 
 
 def check_experiment(args: Args) -> None:
+    limit(args, "switch_prob", 0, 1)
+    limit(args, "switch_start", 0, 10**15)
     args.env_id = full_env_id(args, args.env_id)
     with refusing("--relabel needs pairs of two types or of two colours"):
         make_train_env(args, 0).close()
@@ -214,6 +229,7 @@ def check_experiment(args: Args) -> None:
 
 # <<< experiment
 # ==== Inputs ======================================================================================
+# EDIT: for another game, change `GridView` and `to_planes`, and leave out `prepare_world`.
 def object_types() -> dict[str, int]:
     """The id of each kind of object, with any that an environment's module has added."""
     return {x: i for x, i in OBJECT_TO_IDX.items() if x not in {"unseen", "empty", "agent"}}
@@ -225,7 +241,7 @@ def table_sizes() -> list[int]:
 
 
 class GridView(gym.ObservationWrapper):
-    """Shows a (7, 7, 3) view, indexed [x, y]: type, colour, state. The mission is a fourth."""
+    """Shows a (7, 7, ids) view, indexed [x, y]: type, colour, state, and then any mission."""
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__(env)
@@ -233,15 +249,28 @@ class GridView(gym.ObservationWrapper):
         self.world: Any = env.unwrapped
         shape = (args.view_size, args.view_size, 4 if args.observe_mission else 3)
         self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
-        highest = np.full((*shape[:2], 3), table_sizes()) - 1
-        highest[..., 2] += args.features != "onehot"  # a whole grid has the agent's direction there
-        self.ids = gym.spaces.Box(0, highest, dtype=np.int64)
+        self.highest = np.full((*shape[:2], 3), table_sizes(), np.uint8) - 1
+        if args.features != "onehot":
+            self.highest[..., 2] += 1  # a view of the whole grid has the agent's direction there
+
+    def ids_in(self, image: Array) -> Array:
+        """A new array of the image's ids, each of which must be in MiniGrid's tables."""
+        name = self.world.spec.id
+        if image.shape != self.highest.shape or image.dtype.kind not in "iu":
+            wanted = f"--view-size needs MiniGrid's ids in the shape {self.highest.shape}"
+            sys.exit(f"error: {name} shows {image.dtype} {image.shape}, but {wanted}")
+
+        view = image.astype(np.uint8)
+        is_unknown = view > self.highest
+        if is_unknown.any():
+            x, y, channel = np.argwhere(is_unknown)[0]
+            table = ["OBJECT_TO_IDX", "COLOR_TO_IDX", "STATE_TO_IDX"][channel]
+            sys.exit(f"error: {name} shows the id {image[x, y, channel]}, which is not in {table}")
+        return view
 
     def observation(self, obs: Any) -> Array:
         parts = obs if isinstance(obs, dict) else {"image": obs}
-        if not self.ids.contains(parts.get("image", np.zeros(0))):
-            sys.exit(f"error: {self.world.spec.id} must show MiniGrid's ids, in --view-size rows")
-        view = parts["image"].astype(np.uint8)
+        view = self.ids_in(np.asarray(parts.get("image")))
         mission = parts["mission"] if isinstance(parts.get("mission"), str) else self.world.mission
         if self.args.observe_mission:
             view = np.dstack([view, named_objects(mission)[view[..., 0], view[..., 1]]])
@@ -283,7 +312,7 @@ def named_objects(mission: str) -> Array:
 
 
 def to_planes(views: Tensor, features: str) -> Tensor:
-    """Views (batch, 7, 7, 3 or 4) -> float planes (batch, channels, 7, 7)."""
+    """Views (batch, 7, 7, ids) -> float planes (batch, channels, 7, 7)."""
     planes = [views[..., :3]]
     if features == "scaled":
         planes = [views[..., :3] / 255]
@@ -312,9 +341,6 @@ def relational_features(kind: Tensor, colour: Tensor, state: Tensor) -> list[Ten
 # ==== Encoder =====================================================================================
 # EDIT: any network from planes (batch, channels, 7, 7) to (batch, 128).
 # >>> encoder
-ENCODER = "cnn"
-
-
 class Encoder(nn.Module):
     """Three convolutions, with about as many parameters as the graph encoder (Table 1)."""
 
@@ -323,7 +349,8 @@ class Encoder(nn.Module):
         first = nn.Conv2d(channels, 32, 3, padding=1)
         second = nn.Conv2d(32, 64, 3, padding=1)
         third = nn.Conv2d(64, 112, 3)
-        self.stem = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third, nn.ReLU())
+        relu = nn.ReLU(inplace=True)
+        self.stem = nn.Sequential(first, relu, second, relu, third, relu)
         side = args.view_size - 2
         self.readout = nn.Linear(side**2 * 112, 128)
         for layer in (first, second, third, self.readout):
@@ -346,6 +373,17 @@ def initialise(module: nn.Module, gain: float = 2**0.5) -> nn.Module:
     return module
 
 
+def size_lazy_layers(encoder: nn.Module, planes: Tensor) -> None:
+    """A layer whose size was given as -1 gets its weights in a first pass."""
+    lazy = nn.ParameterDict()
+    for name, parameter in encoder.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            lazy[name.replace(".", "_")] = parameter
+    if lazy:
+        encoder.eval()(planes)
+        initialise(lazy)
+
+
 def head(outputs: int, gain: float) -> nn.Module:
     hidden = [initialise(nn.Linear(128, 64)), nn.Tanh(), initialise(nn.Linear(64, 64)), nn.Tanh()]
     return nn.Sequential(*hidden, initialise(nn.Linear(64, outputs), gain))
@@ -362,15 +400,13 @@ class Agent(nn.Module):
         with make_env(args, schedule(args)[0]) as env:
             planes = to_planes(torch.zeros(1, *env.observation_space.shape), args.features)
         self.encoder = Encoder(args, channels=planes.shape[1])
-        if lazy := {k: x for k, x in self.encoder.named_parameters() if nn.parameter.is_lazy(x)}:
-            self.encoder.eval()(planes)  # a first pass sizes the layers that were given as -1
-            initialise(nn.ParameterDict({k.replace(".", "_"): x for k, x in lazy.items()}))
+        size_lazy_layers(self.encoder, planes)
         self.actor = head(int(env.action_space.n), gain=0.01)  # starts nearly uniform
         self.critic = head(1, gain=1.0)
         # EDIT: state that outlives a phase goes in an nn.Buffer, and so into the checkpoint.
 
     def forward(self, views: Tensor | Array) -> tuple[Tensor, Tensor]:
-        """Views (batch, 7, 7, 3) -> logits (batch, actions) and values (batch,)."""
+        """Views (batch, 7, 7, ids) -> logits (batch, actions) and values (batch,)."""
         views = torch.as_tensor(views, device=device_of(self))
         planes = to_planes(views, self.features)
         with torch.autocast(planes.device.type, torch.bfloat16, self.precision == "bf16"):
@@ -384,7 +420,7 @@ def device_of(agent: nn.Module) -> torch.device:
 
 
 # ==== PPO =========================================================================================
-class Batch(NamedTuple):  # a rollout, or a part of one, with a row for each step
+class Rollout(NamedTuple):  # a whole one, or a minibatch of it, with a row for each step
     views: Tensor
     actions: Tensor
     log_probs: Tensor
@@ -395,7 +431,7 @@ class Batch(NamedTuple):  # a rollout, or a part of one, with a row for each ste
 @torch.no_grad()
 def collect_rollout(
     args: Args, agent: Agent, envs: list[gym.Env], views: list[Array], steps: int, rng: Generator
-) -> tuple[Batch, list[Episode]]:
+) -> tuple[Rollout, list[Episode]]:
     """Play `steps` steps in each environment, from `views`, which moves along."""
     shape = (steps, len(envs))
     seen = np.zeros(shape + views[0].shape, views[0].dtype)
@@ -433,7 +469,7 @@ def collect_rollout(
     returns = advantages + values
     arrays = (seen, actions, log_probs, advantages, returns)
     columns = [torch.as_tensor(array, device=device_of(agent)).flatten(0, 1) for array in arrays]
-    return Batch(*columns), episodes
+    return Rollout(*columns), episodes
 
 
 def gae(
@@ -446,7 +482,7 @@ def gae(
     return advantages
 
 
-def ppo_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(args: Args, agent: Agent, batch: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on a minibatch, and the figures to log under losses/."""
     logits, values = agent(batch.views)
     log_policy = logits.log_softmax(1)
@@ -474,10 +510,13 @@ def ppo_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, 
         "clipfrac": (ratio != clipped).float().mean(),
     }
     # EDIT: an extra loss goes here.
+
     return loss, stats
 
 
-def update(args: Args, agent: Agent, optimizer: Optimizer, batch: Batch, rng: Generator) -> Scalars:
+def update(
+    args: Args, agent: Agent, optimizer: Optimizer, batch: Rollout, rng: Generator
+) -> Scalars:
     """Several passes of minibatch gradient steps over one rollout."""
     size = len(batch.views)
     minibatches = max(1, min(args.num_minibatches, size // 2))  # a last rollout may be short
@@ -486,7 +525,7 @@ def update(args: Args, agent: Agent, optimizer: Optimizer, batch: Batch, rng: Ge
     for _ in range(args.update_epochs):
         order = torch.as_tensor(rng.permutation(size), device=batch.views.device)
         for rows in order.tensor_split(minibatches):
-            minibatch = Batch(*(column[rows] for column in batch))
+            minibatch = Rollout(*(column[rows] for column in batch))
             loss, stats = ppo_loss(args, agent, minibatch)
             optimizer.zero_grad()
             loss.backward()
@@ -544,7 +583,9 @@ def train_phase(args: Args, agent: Agent, optimizer: Optimizer, run: "Run") -> N
                 group["lr"] = rate * (1 - run.step / args.total_timesteps)
         steps = min(args.num_steps, (end - run.step) // args.num_envs)
         batch, episodes = collect_rollout(args, agent, envs, views, steps, rng)
+        # EDIT: what uses a rollout before the update goes here.
         scalars = update(args, agent, optimizer, batch, rng)
+        # EDIT: what follows each update goes here, such as a scheduler's step.
 
         scalars["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
         scalars["charts/SPS"] = len(batch.views) / (time.perf_counter() - started)
@@ -559,9 +600,14 @@ def main() -> None:
     device, precision = device_and_precision(args)
     seed_libraries(derive_seed(args.seed, "weights"))
     agent = Agent(args, precision).to(device).eval()
+    source = start_from(args, agent)  # it takes the weights of --init-from, if that is given
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    run = Run(args, agent, optimizer)  # a resumed run gets its weights and its step back
-    with refusing(run.advice, (KeyboardInterrupt, OSError)), run.writer, run.bar:
+
+    kept: dict[str, Any] = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
+    # EDIT: anything else with a state_dict goes in `kept`, such as a scheduler or a teacher.
+
+    run = Run(args, kept, source)
+    with run.opened():  # a resumed run gets its step back, and all that is kept
         if run.step == 0:
             log_evaluation(args, agent, run)
         while run.step < args.total_timesteps:
@@ -570,80 +616,128 @@ def main() -> None:
             run.save()
         if args.capture_video:
             record_videos(args, agent)
-    run.write("finished", b"")
     print(f"run folder: {run.dir}")
 
 
 # The algorithm ends here. The rest is support, and can stay unread.
-# ==== Speed =======================================================================================
+# ==== MiniGrid ====================================================================================
+# Only this section of the support knows MiniGrid. Another game needs no change here.
+def prepare_world(args: Args, world: Any) -> None:
+    """Set the size of its view and of its films, and make it quick and quiet."""
+    require(isinstance(world, MiniGridEnv), f"{world.spec.id} is not built on MiniGrid")
+    require(args.view_size in range(3, 32, 2), "--view-size must be odd, from 3 to 31")
+    if world.agent_view_size == 7:  # any other size was chosen on purpose
+        world.agent_view_size = args.view_size
+    world.render_mode = world.render_mode or "rgb_array"
+    world.tile_size = max(4, 160 // world.width)  # large frames fill the memory fast
+
+    if has_minigrids_view(world):
+        world.gen_obs = partial(fast_view, world)
+    if type(world).__module__.startswith("minigrid.envs.babyai"):
+        world._gen_grid = partial(lay_out_quietly, world)
+    if isinstance(world, RoomGrid):
+        vars(world)["place_obj"] = partial(place_or_give_up, world)
+
+
+def has_minigrids_view(world: Any) -> bool:
+    """Whether nobody has overridden or patched the methods for which `fast_view` stands in."""
+    methods = [world.gen_obs, world.gen_obs_grid, world.get_view_exts]
+    methods += [Grid.get, Grid.set, Grid.slice, Grid.rotate_left, Grid.process_vis, Grid.encode]
+    homes = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
+    return homes == {MiniGridEnv.__module__, Grid.__module__}
+
+
+@lru_cache(maxsize=4096)
+def cells_in_view(x: int, y: int, direction: int, size: int, width: int, height: int) -> list[int]:
+    """Where each cell of the view lies in the grid's list, to which `fast_view` adds two."""
+    dx, dy = DIR_TO_VEC[direction]
+    places = []
+    for right in range(-(size // 2), size // 2 + 1):
+        for ahead in reversed(range(size)):
+            i = x + ahead * dx - right * dy
+            j = y + ahead * dy + right * dx
+            if ahead == right == 0:
+                places.append(-1)  # what the agent carries
+            elif 0 <= i < width and 0 <= j < height:
+                places.append(int(j * width + i))
+            else:
+                places.append(-2)  # a wall
+    return places
+
+
 def fast_view(world: Any) -> dict[str, Any]:
     """Where walls hide nothing, read the view from the grid. MiniGrid copies and rotates it."""
-    if not world.see_through_walls or type(world.grid) is not Grid:
+    grid = world.grid
+    if type(grid) is not Grid or not world.see_through_walls:
         return MiniGridEnv.gen_obs(world)
+
     size = world.agent_view_size
-    x, y = map(int, world.agent_pos)
-    dx, dy = [(1, 0), (0, 1), (-1, 0), (0, -1)][world.agent_dir]
-    cells, width, height = world.grid.grid, world.grid.width, world.grid.height
-    wall = Wall()  # what MiniGrid shows beyond the grid
+    places = cells_in_view(*world.agent_pos, world.agent_dir, size, grid.width, grid.height)
+    cells = [*grid.grid, Wall(), world.carrying]
+    empty = (OBJECT_TO_IDX["empty"], 0, 0)
     codes = bytearray()
-    for right, ahead in product(range(-(size // 2), size // 2 + 1), reversed(range(size))):
-        i = x + ahead * dx - right * dy
-        j = y + ahead * dy + right * dx
-        cell = cells[j * width + i] if 0 <= i < width and 0 <= j < height else wall
-        shown = cell if ahead or right else world.carrying
-        codes.extend(shown.encode() if shown else (OBJECT_TO_IDX["empty"], 0, 0))
+    for place in places:
+        cell = cells[place]
+        codes.extend(cell.encode() if cell else empty)
+
     image = np.frombuffer(codes, np.uint8).reshape(size, size, 3)
     return {"image": image, "direction": world.agent_dir, "mission": world.mission}
 
 
+def lay_out_quietly(world: Any, width: int, height: int) -> None:
+    """BabyAI prints a line for each layout that it rejects."""
+    with redirect_stdout(None):
+        type(world)._gen_grid(world, width, height)
+
+
 def place_or_give_up(world: Any, obj: Any, *arguments: Any, **options: Any) -> Any:
     """A RoomGrid may try for ever to place the agent. On this error BabyAI draws a new layout."""
-    world.grid.agent_tries = getattr(world.grid, "agent_tries", 0) + (obj is None)
-    if world.grid.agent_tries > 1000:
-        raise RecursionError("the agent has no free place")
+    if obj is None:  # the agent
+        world.grid.agent_tries = getattr(world.grid, "agent_tries", 0) + 1
+        if world.grid.agent_tries > 1000:
+            raise RecursionError("the agent has no free place")
     return type(world).place_obj(world, obj, *arguments, **options)
 
 
-def prepare_world(args: Args, world: Any) -> None:
-    require(isinstance(world, MiniGridEnv), f"{world.spec.id} is not built on MiniGrid")
-    world.render_mode = world.render_mode or "rgb_array"  # for --capture-video
-    vars(roomgrid_level)["print"] = lambda *_: None  # BabyAI reports each layout that it rejects
-    if isinstance(world, RoomGrid):
-        vars(world)["place_obj"] = partial(place_or_give_up, world)
-    if world.agent_view_size == 7:  # any other size was chosen on purpose
-        world.agent_view_size = args.view_size
-    # `fast_view` stands in for these methods, so none may be overridden or patched.
-    methods = [world.gen_obs, world.gen_obs_grid, world.get_view_exts, Grid.get, Grid.set]
-    methods += [Grid.slice, Grid.rotate_left, Grid.process_vis, Grid.encode]
-    homes = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
-    if homes == {MiniGridEnv.__module__, Grid.__module__}:
-        world.gen_obs = partial(fast_view, world)
+def layout_of(world: Any, view: Array) -> list[object]:
+    """What tells the starts of two episodes apart. Of another game, only the view is known."""
+    if isinstance(world, MiniGridEnv):
+        return [world.hash(), world.mission, world.max_steps, world.np_random_seed]
+    return [view.tobytes()]
 
 
-def device_and_precision(args: Args) -> tuple[str, str]:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1)  # more gain little, and runs side by side would fight over cores
-    device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
-    if device == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for cuBLAS to repeat itself
-        torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
-        native = not torch.version.hip and torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # torch can tell from version 2.11 on
-        native = vars(torch.cpu).get("get_capabilities", dict)().get("avx512_bf16", False)
-    return device, args.precision.replace("auto", "bf16" if native else "fp32")
+def state_of(world: Any, view: Array) -> list[object]:
+    """What tells two moments of an episode apart."""
+    if isinstance(world, MiniGridEnv):
+        return [world.hash(), world.step_count]
+    return [view.tobytes()]
+
+
+def most_steps(world: Any) -> int:
+    """An episode that lasts longer than this is taken to be endless."""
+    if isinstance(world, MiniGridEnv) and world.max_steps <= 5000:
+        return 10_000
+    return 100_000
 
 
 # ==== Evaluation ==================================================================================
+def evaluated_ids(args: Args) -> list[str]:
+    return list(dict.fromkeys([*schedule(args), *args.eval_env_ids]))
+
+
 def conditions(args: Args) -> list[tuple[str, str]]:
-    return list(product(dict.fromkeys([*schedule(args), *args.eval_env_ids]), DOMAINS))
+    return list(product(evaluated_ids(args), DOMAINS))
 
 
 def make_eval_envs(args: Args, env_id: str, domain: str) -> list[gym.Env]:
-    """If levels come in turn whatever the seed, as with ReseedWrapper, each copy gets the next."""
+    """An environment for each episode of an evaluation."""
     with make_env(args, env_id) as trial:
         levels = {behaviour(trial, layouts=1, steps=0) for _ in range(4)}
-    count = args.eval_episodes if len(levels) == 1 else 1
-    envs = [make_eval_env(args, env_id, domain) for _ in range(count)]
+    if len(levels) == 1:
+        return [make_eval_env(args, env_id, domain) for _ in range(args.eval_episodes)]
+
+    # Its levels come in turn whatever the seed, so each copy is moved on to the next one.
+    envs = [make_eval_env(args, env_id, domain)]
     while len(envs) < args.eval_episodes:
         envs.append(deepcopy(envs[-1]))
         envs[-1].reset(seed=0)
@@ -651,20 +745,27 @@ def make_eval_envs(args: Args, env_id: str, domain: str) -> list[gym.Env]:
 
 
 @torch.no_grad()
-def play(agent: Agent, envs: list[Any], seed: int) -> list[Episode]:
+def play(agent: Agent, envs: list[gym.Env], seed: int) -> list[Episode]:
     """One whole episode in each environment, on streams that training never uses."""
-    views = [x.reset(seed=derive_seed(seed, "eval layout", 0, i))[0] for i, x in enumerate(envs)]
-    rngs = [default_rng(derive_seed(seed, "eval actions", 0, i)) for i in range(len(envs))]
-    ended: dict[int, Episode] = {}
-    for _ in range(int(np.clip(2 * envs[0].unwrapped.max_steps, 10_000, 100_000))):
-        logits = agent(np.array(views))[0].cpu().numpy()
-        for i in sorted(range(len(envs)) - ended.keys()):
-            views[i], _, *ends, info = envs[i].step(int(rngs[i].gumbel(logits[i]).argmax()))
-            if any(ends):  # terminated, or truncated
+    views = {}  # of the episodes that still go on
+    rngs = {}
+    for i, env in enumerate(envs):
+        views[i], _ = env.reset(seed=derive_seed(seed, "eval layout", 0, i))
+        rngs[i] = default_rng(derive_seed(seed, "eval actions", 0, i))
+
+    ended = {}
+    for _ in range(most_steps(envs[0].unwrapped)):
+        live = list(views)
+        outputs = agent(np.array([views[i] for i in live]))
+        for i, logits in zip(live, outputs[0].cpu().numpy(), strict=True):
+            action = np.argmax(logits + rngs[i].gumbel(size=len(logits)))
+            views[i], _, terminated, truncated, info = envs[i].step(int(action))
+            if terminated or truncated:
                 ended[i] = info
                 envs[i].close()
-        if len(ended) == len(envs):
-            return [ended[i] for i in range(len(envs))]
+                del views[i]
+        if not views:
+            return [ended[i] for i in sorted(ended)]
     sys.exit("error: an episode does not end: give the environment a time limit")
 
 
@@ -672,353 +773,637 @@ def random_views(args: Args, env_id: str, count: int) -> list[Array]:
     """What a random policy sees in the original domain: the same views at each call."""
     rng = default_rng(derive_seed(args.seed, "probe actions"))
     with make_eval_env(args, env_id, "original") as env:
-        views = [env.reset(seed=derive_seed(args.seed, "probe layout"))[0]]
+        view, _ = env.reset(seed=derive_seed(args.seed, "probe layout"))
+        views = [view]
         while len(views) < count:
             view, _, terminated, truncated, _ = env.step(int(rng.integers(env.action_space.n)))
-            views.append(env.reset()[0] if terminated or truncated else view)
+            if terminated or truncated:
+                view, _ = env.reset()
+            views.append(view)
     return views
+
+
+def output_of(layer: nn.Module, agent: Agent, views: Tensor) -> Tensor:
+    """What one of the agent's layers gives for these views."""
+    outputs = []
+
+    def note(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
+        outputs.append(output.float())
+
+    with layer.register_forward_hook(note):
+        agent(views)
+    return torch.cat(outputs)
 
 
 @torch.no_grad()
 def measure(agent: Agent, views: Tensor) -> Scalars:
     """The rows of metrics.csv, at each evaluation. The views are those of a random policy."""
-    outputs: dict[nn.Module, Tensor] = {}  # of each layer
-    with nn.modules.module.register_module_forward_hook(lambda x, _, y: outputs.update({x: y})):
-        agent(views)
-    hidden = outputs[agent.encoder].float()  # (views, 128)
-    metrics = {"dormant": (hidden == 0).all(0).float().mean().item()}
-    metrics["weight_norm"] = nn.utils.get_total_norm(agent.parameters()).item()
-    if tanhs := [layer for layer in agent.actor.modules() if isinstance(layer, nn.Tanh)]:
-        metrics["saturated"] = (outputs[tanhs[0]].abs() > 0.99).float().mean().item()
+    hidden = output_of(agent.encoder, agent, views)  # (views, 128)
+    metrics = {
+        "dormant": (hidden == 0).all(0).float().mean().item(),
+        "weight_norm": nn.utils.get_total_norm(agent.parameters()).item(),
+    }
+
+    tanhs = [layer for layer in agent.actor.modules() if isinstance(layer, nn.Tanh)]
+    if tanhs:
+        is_saturated = output_of(tanhs[0], agent, views).abs() > 0.99
+        metrics["saturated"] = is_saturated.float().mean().item()
     # EDIT: a metric goes here. analyze.py draws and compares any name.
     return metrics
 
 
 def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
-    if not args.eval_episodes:
+    if args.eval_episodes == 0:
         return
+
     for env_id, domain in conditions(args):
         episodes = play(agent, make_eval_envs(args, env_id, domain), args.seed)
         mean = np.mean([episode["episode"]["r"] for episode in episodes], dtype=float)
         success = np.mean([episode["is_success"] for episode in episodes])
-        name = "heldout" if env_id in args.eval_env_ids else "evals"
-        run.rows[name].append((run.step, env_id, domain, len(episodes), mean, success))
+
+        log = "heldout" if env_id in args.eval_env_ids else "evals"
+        run.rows[log].append([run.step, env_id, domain, len(episodes), mean, success])
         run.writer.add_scalar(f"eval/{env_id}/{domain}/return", mean, run.step)
         run.writer.add_scalar(f"eval/{env_id}/{domain}/success", success, run.step)
         if run.step == args.total_timesteps:
             tqdm.write(f"{env_id:32}  {domain:8}  return {mean:.3f}  success {success:.3f}")
+
     seed_libraries(derive_seed(args.seed, "metrics"))
-    views = np.vstack([random_views(args, x, 256) for x in dict.fromkeys(schedule(args))])
-    for name, value in measure(agent, torch.as_tensor(views, device=device_of(agent))).items():
-        run.rows["metrics"].append((run.step, name, float(value)))
+    tasks = dict.fromkeys(schedule(args))
+    views = np.vstack([random_views(args, env_id, 256) for env_id in tasks])
+    metrics = measure(agent, torch.as_tensor(views, device=device_of(agent)))
+    for name, value in metrics.items():
+        run.rows["metrics"].append([run.step, name, float(value)])
         run.writer.add_scalar(f"metrics/{name}", value, run.step)
 
 
-@torch.autocast("cpu", enabled=False)  # bf16 weights are then made once, which spares the memory
 def record_videos(args: Args, agent: Agent) -> None:
     for env_id, domain in conditions(args):
         film: Any = gym.wrappers.RenderCollection(make_eval_env(args, env_id, domain))
-        film.unwrapped.tile_size = max(4, 160 // film.unwrapped.width)  # frames fill memory fast
         play(agent, [film], args.seed)
+
         frames = map(Image.fromarray, film.frame_list)
-        path = Path(args.run_dir, re.sub(r"[^\w.-]", "_", f"{env_id}_{domain}.gif"))
+        path = Path(args.run_dir, file_name(f"{env_id}_{domain}.gif"))
         next(frames).save(path, save_all=True, append_images=frames, duration=200, loop=0)
 
 
 # ==== Fingerprint =================================================================================
+SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
+SHA256 = sha256(SOURCE).hexdigest()
+CHECKSUM = b"93eebc5a"  # of the rest of this file. It no longer fits after an edit
+IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
+
+PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]
+LIBRARIES = {*PACKAGES, "mp_ppo", "sitecustomize", "_remote_module_non_scriptable"}
+LIBRARIES |= sys.stdlib_module_names
+
+
+def digest(thing: object) -> str:
+    return sha256(repr(thing).encode()).hexdigest()[:8]
+
+
 def behaviour(env: Any, layouts: int = 64, steps: int = 6) -> str:
     """A digest of some layouts, and of what a few random steps in each change and pay."""
     seed_libraries(0)
-    world = env.unwrapped
     seen = []
     for layout in range(layouts):
-        env.reset(seed=layout)
-        seen += [world.hash(), world.mission, world.max_steps, world.np_random_seed]
-        for action in default_rng(layout).integers(env.action_space.n, size=steps).tolist():
-            if any(env.step(action)[2:4]):  # terminated, or truncated
+        view, _ = env.reset(seed=layout)
+        seen += layout_of(env.unwrapped, view)
+
+        for action in default_rng(layout).integers(env.action_space.n, size=steps):
+            view, _, terminated, truncated, _ = env.step(int(action))
+            if terminated or truncated:
                 break
-        seen += [world.hash(), world.step_count, float(env.get_wrapper_attr("episode_returns"))]
-    return sha256(repr(seen).encode()).hexdigest()[:8]
-
-
-def source_of(names: list[str], without: str = "\0") -> str:
-    """A digest of the source of these modules, leaving out this script and the libraries."""
-    modules = [sys.modules.get(name) for name in names if name.partition(".")[0] not in LIBRARIES]
-    files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
-    files = {x for x in files - {__file__} if os.path.isfile(x) and not re.match(STANDARD, x)}
-    texts = sorted(Path(file).read_text("latin-1") for file in files if without not in file)
-    return sha256(repr(texts).encode()).hexdigest()[:8] if texts else ""
+        seen += state_of(env.unwrapped, view)
+        seen.append(float(env.get_wrapper_attr("episode_returns")))
+    return digest(seen)
 
 
 def fingerprint(args: Args) -> dict[str, str]:
-    """What a run depends on besides its script and its flags: each task, and your modules."""
+    """The behaviour of each task, unless two copies of it behave differently."""
     digests = {}
-    for env_id, _ in conditions(args)[:: len(DOMAINS)]:
+    for env_id in evaluated_ids(args):
         with make_env(args, env_id) as env, make_env(args, env_id) as twin:
-            plays = {behaviour(env), behaviour(twin)}
-        modules = [env_id.partition(":")[0], *(x.__module__ for x in type(env.unwrapped).__mro__)]
-        digests[env_id] = (plays.pop() if len(plays) == 1 else "(random)") + source_of(modules)
-    return digests | {"modules": source_of(list(sys.modules), without="-packages")}
+            first = behaviour(env)
+            digests[env_id] = first if first == behaviour(twin) else "(random)"
+    return digests
 
 
-# ==== Run folder ==================================================================================
-PACKAGES = ("torch", "torch_geometric", "gymnasium", "minigrid", "numpy")
-LIBRARIES = (*PACKAGES, "mp_ppo", "sitecustomize", "_remote_module_non_scriptable")
-WANDB = {"resume": "allow", "allow_val_change": True, "sync_tensorboard": True}
-STANDARD = re.escape(os.path.dirname(os.__file__)) + "(?!.*-packages)"  # Python's own modules
-LOGS = dict.fromkeys(["evals", "heldout"], "step,env_id,domain,episodes,return,success")
-LOGS |= {"episodes": "step,phase,env_id,switched,return,length", "metrics": "step,name,value"}
-SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
-SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"plain ecfa13e3"  # of this file as released. If edited, it needs --resume-edited
-IS_RELEASED = CHECKSUM.endswith(b" %08x" % zlib.crc32(SOURCE.replace(CHECKSUM, b"")))
-RELEASE = CHECKSUM.split()[0].decode() if IS_RELEASED and __name__ == "__main__" else "edited"
-EDITED = "this code or task is your own, or did not begin the run: see --resume-edited"
-FREE_FLAGS = """exp_name cuda torch_deterministic track capture_video run_dir resume resume_edited
-    keep_checkpoints eval_episodes eval_env_ids""".split()  # --resume may change these
+@cache  # Python does not read a module again either
+def digest_if_own(file: str) -> str:
+    """Nothing for this script, for an installed package, or for a part of Python."""
+    path = Path(file)
+    if path == Path(__file__) or not path.is_file():
+        return ""
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return ""
+    if path.is_relative_to(Path(os.__file__).parent):
+        return ""
+    return digest(path.read_text("latin-1"))
 
 
-def read_config(run_dir: str | Path) -> dict[str, Any]:
-    with refusing(f"{run_dir}/config.json is missing, damaged or another script's"):
-        config = json.loads(Path(run_dir, "config.json").read_bytes())
-        kind = (config["format"], config["encoder"], config["experiment"])
-        require(kind == (1, ENCODER, EXPERIMENT), f"another script or format made {run_dir}")
-        flags: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in config["args"].items()}
-        flags.pop("shortcuts", None)  # older folders may have this flag, or lack --norm-adv
-        return config | {"args": asdict(Args(**{"norm_adv": True} | flags))}
+def own_modules() -> set[str]:
+    """A digest of each module of yours that has been imported so far."""
+    digests = set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if file and name.partition(".")[0] not in LIBRARIES:
+            digests.add(digest_if_own(file))
+    return digests - {""}
+
+
+# ==== Saved agents ================================================================================
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    with refusing(f"{path} is missing or damaged"):
+        config = json.loads(path.read_bytes())
+        require(config["format"] == 1, f"{path} has a newer format than this script knows")
+    return config
+
+
+def has_trained(folder: Path) -> bool:
+    """Until its first phase is saved, a run has nothing to lose and may be started anew."""
+    return (folder / "config.json").exists() and read_config(folder).get("step") != 0
+
+
+def saved_args(folder: Path) -> Args:
+    with refusing(f"{folder} has another script's flags"):
+        flags = {"norm_adv": True} | read_config(folder)["args"]  # older folders lack this one
+        flags.pop("shortcuts", None)  # or have this one
+        for name, value in flags.items():
+            if isinstance(value, list):
+                flags[name] = tuple(value)
+        return Args(**flags)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     with refusing(f"{path} is missing or damaged"), zipfile.ZipFile(path) as archive:
         require(archive.testzip() is None, f"{path} is damaged")  # torch would not notice
-        return {"code": ["plain"]} | torch.load(path, map_location="cpu", weights_only=True)
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+
+    if "logged" in saved:  # an older one
+        saved["kept"] = {"agent": saved["agent"], "optimizer": saved["optimizer"]}
+        saved["log_sizes"] = {name: sizes[0] for name, sizes in saved["logged"].items()}
+    return saved
 
 
 def outputs_of(agent: Agent, views: Tensor) -> Tensor:
+    """Its logits and values, by which `load_agent` knows the code that trained it."""
     state = deepcopy(agent.state_dict())
     seed_libraries(0)
-    outputs = torch.column_stack(agent(views.to(device_of(agent)))[:2]).detach().cpu()
+    outputs = agent(views.to(device_of(agent)))
     agent.load_state_dict(state)  # a pass may change buffers
-    return outputs
+    return torch.column_stack(outputs[:2]).detach().cpu()
 
 
 def load_agent(run_dir: str | Path, checkpoint: str = "checkpoint.pt", check: bool = True) -> Agent:
     """The trained agent, if this code gives the outputs that it gave. Its `args` are the run's."""
-    config = read_config(folder := Path(run_dir).expanduser())
+    folder = Path(run_dir).expanduser()
+    args = saved_args(folder)
+    for env_id in evaluated_ids(args):
+        full_env_id(args, env_id)  # this imports its module, which may add to the inputs
+
     saved = read_checkpoint(folder / checkpoint)
-    args = Args(**config["args"])
-    for env_id, _ in conditions(args):
-        full_env_id(args, env_id)  # its module may extend MiniGrid's tables
-    agent = Agent(args, config["precision"]).eval()
+    agent = Agent(args, read_config(folder)["precision"]).eval()
     with refusing(f"the agent of {folder} does not fit"):
         agent.load_state_dict(saved["agent"])
-    is_same = IS_RELEASED and CHECKSUM.split()[0].decode() in saved["code"]  # if it has no outputs
-    if check and "outputs" in saved:
-        is_same = outputs_of(agent, saved["views"]).allclose(saved["outputs"], 0.03, 0.03)
-    require(is_same or not check, f"other code trained {folder}, or its state is not in buffers")
+    if not check:
+        return agent
+
+    if "outputs" in saved:
+        outputs = outputs_of(agent, saved["views"])
+        is_same = outputs.allclose(saved["outputs"], rtol=0.03, atol=0.03)
+    else:  # an older checkpoint, which says only whether its script was edited
+        is_same = not IS_EDITED and "edited" not in saved.get("code", [])
+    require(is_same, f"other code trained {folder}, or its state is not in buffers")
     return agent
 
 
-def start_from(folder: Path, agent: Agent) -> dict[str, Any]:
-    """Take all that a run has saved of its agent. Gives the record of that run."""
-    saved = read_checkpoint(path := folder / "checkpoint.pt")
-    require(saved["step"], f"--init-from {folder} has trained for no step")
+def start_from(args: Args, agent: Agent) -> dict[str, Any] | None:
+    """Give a new run all that --init-from has saved of its agent. Returns that run's record."""
+    if not args.init_from or has_trained(Path(args.run_dir)):
+        return None
+    folder = Path(args.init_from)
+    source = read_config(folder)
+    saved = read_checkpoint(folder / "checkpoint.pt")
+    require(saved["step"] > 0, f"--init-from {folder} has trained for no step")
+
     with refusing(f"the agent of {folder} does not fit"):
-        config = json.loads((folder / "config.json").read_bytes())
         added, lost = agent.load_state_dict(saved["agent"], strict=False)
     require(not lost, f"the agent of {folder} does not fit: no place for {', '.join(lost)}")
+    # EDIT: a check that the saved agent suits this run goes here.
     print(f"starting fresh: {', '.join(['the optimiser', *added])}")
-    return config | {"sha256": sha256(path.read_bytes()).hexdigest(), "step": saved["step"]}
+
+    source["step"] = saved["step"]
+    source["sha256"] = sha256((folder / "checkpoint.pt").read_bytes()).hexdigest()
+    return source
+
+
+# ==== Run folder ==================================================================================
+LOGS = {
+    "episodes": "step,phase,env_id,switched,return,length",
+    "evals": "step,env_id,domain,episodes,return,success",
+    "heldout": "step,env_id,domain,episodes,return,success",
+    "metrics": "step,name,value",
+}
+NEEDS_TRUST = """this code or task is your own, or did not begin the run.
+A checkpoint holds only what `main` puts in `kept`, so a scheduler or a teacher belongs there.
+If all that your code remembers is in it, pass --resume-edited"""
 
 
 class Run:
     """A run folder. Each phase adds its rows to the logs, and then replaces the checkpoint."""
 
-    def __init__(self, args: Args, agent: Agent, optimizer: Optimizer) -> None:
-        self.args, self.agent, self.optimizer = args, agent, optimizer
-        self.first_rates = [group["lr"] for group in optimizer.param_groups]
-        self.dir = Path(args.run_dir)
-        self.step = 0
-        self.rows: dict[str, list[Any]] = {}  # for each log, since the last checkpoint
-        self.logged = dict.fromkeys(LOGS, (0, 0))  # the bytes and the rows of each log
-        self.config: dict[str, Any] = {"format": 1, "encoder": ENCODER, "experiment": EXPERIMENT}
-        self.config |= {"script": Path(__file__).name, "script_sha256": SHA256, "release": RELEASE}
-        self.config |= {"program": sys.argv[0], "args": asdict(args), "precision": agent.precision}
-        self.config |= {"device": device_of(agent).type, "fingerprint": fingerprint(args)}
-        self.config["versions"] = {x: metadata.version(x) for x in PACKAGES if x in sys.modules}
-        self.config["parameters"] = sum(parameter.numel() for parameter in agent.parameters())
-        self.config["told"] = re.findall(r"(?m)^ *Told: (.*)", __doc__ or "")
-        has_begun = (self.dir / "checkpoint.pt").exists() or any(self.dir.glob("*.csv"))
-        if args.init_from and not has_begun:
-            self.config["source"] = start_from(Path(args.init_from), agent)
-        with refusing(f"--run-dir {self.dir} is not writable, or another process has its .lock"):
-            self.lock = filelock.FileLock(self.dir / ".lock", blocking=False).acquire()
-        self.place = self.dir.stat()
-        command = shlex.join([sys.executable, *sys.argv, "--resume", "--run-dir", str(self.dir)])
-        self.advice = f"stopped; to go on: {command}"
-        if has_begun:
-            self.restore(read_checkpoint(self.dir / "checkpoint.pt"), read_config(self.dir))
-        threading.excepthook = lambda x: x.exc_type is OSError or threading.__excepthook__(x)
-        if args.track:
-            where = {"id": self.config.setdefault("wandb_id", os.urandom(4).hex()), "dir": self.dir}
-            with refusing("--track needs a package: pip install wandb", ImportError):
-                import_module("wandb").init(config=args, name=self.dir.name, **where, **WANDB)
-        (self.dir / "finished").unlink(missing_ok=True)
-        self.save()
-        is_first = self.config["script_sha256"] == SHA256
-        self.write(self.config["script"] if is_first else f"edit_{SHA256[:8]}.py", SOURCE)
-        print(f"{device_of(agent).type}, {agent.precision}, from step {self.step}")
-        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if self.step else 0)
-        self.writer.add_text("hyperparameters", f"    {args}", self.step)
-        pause = 0.2 if sys.stderr.isatty() else 60  # a log file gets one redraw a minute
-        self.bar = tqdm(initial=self.step, total=args.total_timesteps, mininterval=pause)
+    def __init__(self, args: Args, kept: dict[str, Any], source: dict[str, Any] | None) -> None:
+        self.args = args
+        self.kept = kept
+        self.agent = kept["agent"]
+        self.first_rates = [group["lr"] for group in kept["optimizer"].param_groups]
 
-    def restore(self, saved: dict[str, Any], earlier: dict[str, Any]) -> None:
+        self.dir = Path(args.run_dir)
+        self.config = describe(args, self.agent, source)
+        self.step = 0
+        self.modules = own_modules()
+        self.rows: dict[str, list[Any]] = {log: [] for log in LOGS}  # since the last checkpoint
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Start the run, or resume it. However it ends, the folder is free again afterwards."""
+        with ExitStack() as stack:
+            stack.enter_context(locked(self.dir))
+            stack.enter_context(refusing(how_to_go_on(self.dir), KeyboardInterrupt, OSError))
+            if self.args.resume and has_trained(self.dir):
+                self.resume()
+            else:
+                self.start()
+            self.save()
+            print(f"{device_of(self.agent).type}, {self.agent.precision}, from step {self.step}")
+
+            if self.args.track:
+                stack.enter_context(track(self.args, self.config["wandb_id"]))
+            first_lost = self.step + 1 if self.step else 0  # TensorBoard hides what a kill undid
+            self.writer = stack.enter_context(SummaryWriter(str(self.dir), purge_step=first_lost))
+            self.writer.add_text("hyperparameters", f"    {self.args}", self.step)
+            self.bar = stack.enter_context(progress_bar(self.step, self.args.total_timesteps))
+
+            yield
+            write(self.dir / "finished", b"")
+
+    def start(self) -> None:
+        if (self.dir / "config.json").exists():
+            require(not has_trained(self.dir), f"--run-dir {self.dir} is in use by another run")
+        else:
+            require(not any(self.dir.glob("[!.]*")), f"--run-dir {self.dir} is in use")
+
+        self.write_config()
+        write(self.dir / self.config["script"], SOURCE)
+        for log, header in LOGS.items():
+            write(self.dir / f"{log}.csv", f"{header}\n".encode())
+
+    def resume(self) -> None:
+        """Every check comes before the first write, so a folder that is refused stays as it is."""
+        earlier = read_config(self.dir)
+        saved = read_checkpoint(self.dir / "checkpoint.pt")
         self.step = saved["step"]
+        self.modules.update(saved.get("modules", []))
+        self.check_budget()
+
+        edits = edits_since(earlier, self.config["fingerprint"])
+        needs_trust = edits or self.modules or self.config["edited"] or earlier.get("edited")
+        require(self.args.resume_edited or not needs_trust, NEEDS_TRUST)
+        self.config |= earlier | {"args": asdict(self.args), "edits": edits}
+
+        names = list(saved["kept"])
+        require(set(names) == set(self.kept), f"this run's `kept` has {', '.join(names)}")
+        for name in names:
+            with refusing(f"the {name} of {self.dir} does not fit"):
+                self.kept[name].load_state_dict(saved["kept"][name])
+        self.agent.precision = earlier["precision"]
+
+        logs = {log: read_log(self.dir, log, saved["log_sizes"].get(log)) for log in LOGS}
+        self.config["episodes"] = logs["episodes"].count(b"\n") - 1
+
+        (self.dir / "finished").unlink(missing_ok=True)
+        for log, data in logs.items():
+            write(self.dir / f"{log}.csv", data)
+        if earlier["script_sha256"] != SHA256:
+            write(self.dir / f"edit_{SHA256[:8]}.py", SOURCE)
+        self.write_config()
+
+    def check_budget(self) -> None:
         total = self.args.total_timesteps
-        can_grow = self.step < total and self.step % self.args.phase_steps == 0
-        require(can_grow or self.step == total, f"{total} steps have no phase end at {self.step}")
-        if self.step == total and (self.dir / "finished").exists():
+        if self.step != total:
+            can_grow = self.step < total and self.step % self.args.phase_steps == 0
+            require(can_grow, f"{total} steps have no phase end at {self.step}")
+        elif (self.dir / "finished").exists():
             print("this run is finished; tools/evaluate.py evaluates or films its agent anew")
             sys.exit(0)
-        now = self.config["fingerprint"]
-        edits = {now[x] for x in now if earlier.get("fingerprint", now).get(x, now[x]) != now[x]}
-        is_ours = RELEASE != "edited" and not (edits or now["modules"] or ":" in "".join(now))
-        require(self.args.resume_edited or is_ours and RELEASE in saved["code"], EDITED)
-        edits |= {SHA256, *earlier.get("edits", [])} - {earlier["script_sha256"]}
-        self.config = earlier | {"args": asdict(self.args), "edits": sorted(edits)}
-        self.agent.precision = earlier["precision"]
-        with refusing(f"the agent of {self.dir} does not fit"):
-            self.agent.load_state_dict(saved["agent"])
-            self.optimizer.load_state_dict(saved["optimizer"])
-        for name, header in LOGS.items():
-            path = self.dir / f"{name}.csv"
-            require(name in saved["logged"] or not path.exists(), f"move your own {path} away")
-            if size := saved["logged"].get(name, [0])[0]:
-                data = path.read_text("utf-8-sig", "replace").encode() if path.exists() else b""
-                is_whole = data.startswith(header.encode()) and data[size - 1 : size] == b"\n"
-                require(is_whole, f"{path} was changed, cut or removed: put it back")
-                self.write(path.name, data[:size])
-                self.logged[name] = size, data[:size].count(b"\n") - 1
 
     def advance(self, steps: int, episodes: list[Episode], scalars: Scalars) -> None:
-        require(os.path.samestat(self.place, self.dir.stat()), f"{self.dir} was replaced")
-        require(all("episode" in x for x in episodes), "what ends episodes must go inside make_env")
+        """Count a rollout's steps, and log its episodes and figures."""
         phase = self.step // self.args.phase_steps
-        for x in episodes:
-            where = (self.step + x["step"], phase, task_of(self.args, phase))
-            outcome = (f"{x.get('switched', 0):g}", f"{x['episode']['r']:g}", x["episode"]["l"])
-            self.rows["episodes"].append(where + outcome)
+        returns = []
+        lengths = []
+        for episode in episodes:
+            require("episode" in episode, "what ends episodes must go inside make_env")
+            returns.append(episode["episode"]["r"])
+            lengths.append(episode["episode"]["l"])
+            when = [self.step + episode["step"], phase]
+            where = [task_of(self.args, phase), f"{episode.get('switched', 0):g}"]
+            self.rows["episodes"].append([*when, *where, f"{returns[-1]:g}", lengths[-1]])
         self.step += steps
+
         if episodes:
-            scalars["charts/episodic_return"] = np.mean([x["episode"]["r"] for x in episodes])
-            scalars["charts/episodic_length"] = np.mean([x["episode"]["l"] for x in episodes])
-            self.bar.set_postfix_str(f"return {scalars['charts/episodic_return']:.2f}", False)
+            scalars["charts/episodic_return"] = np.mean(returns)
+            scalars["charts/episodic_length"] = np.mean(lengths)
+            self.bar.set_postfix_str(f"return {np.mean(returns):.2f}", refresh=False)
         for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, self.step)
         self.writer.flush()
         self.bar.update(steps)
 
     def save(self) -> None:
-        for name, rows in self.rows.items():
-            size, count = self.logged[name]
-            with self.opened(f"{name}.csv", "a" if size else "w") as file:
-                file.write("" if size else f"{LOGS[name]}\n")
-                csv.writer(file, lineterminator="\n").writerows(rows)
-                self.logged[name] = file.tell(), count + len(rows)
-        self.rows = {name: [] for name in LOGS}
-        self.config["stored"] = sum(x.nbytes for x in self.agent.state_dict().values())
-        self.config["episodes"] = self.logged["episodes"][1]  # so that a cut log shows
-        self.write("config.json", json.dumps(self.config, indent=2).encode())
+        """The checkpoint notes how long each log is, and resuming cuts off what came later."""
+        self.config["episodes"] += len(self.rows["episodes"])  # so that a cut log shows
+        log_sizes = {}
+        for log, rows in self.rows.items():
+            log_sizes[log] = append(self.dir / f"{log}.csv", rows)
+            rows.clear()
+
         views = torch.as_tensor(np.array(random_views(self.args, task_of(self.args, 0), 32)))
-        state = {"step": self.step, "views": views, "outputs": outputs_of(self.agent, views)}
-        state |= {"agent": self.agent.state_dict(), "code": [SHA256, RELEASE]}
+        state = {"step": self.step, "code": [SHA256], "views": views}
+        state["outputs"] = outputs_of(self.agent, views)
+        state["agent"] = self.agent.state_dict()
         if self.args.keep_checkpoints:
-            self.write(f"checkpoints/{self.step}.pt", state)
-        state |= {"optimizer": self.optimizer.state_dict(), "logged": self.logged}
-        self.write("checkpoint.pt", state)
+            write_checkpoint(self.dir / "checkpoints" / f"{self.step}.pt", state)
 
-    def write(self, name: str, data: Any) -> None:
-        """Whenever the process dies, the file holds all of the old content or all of the new."""
-        with self.opened(".partial", "w") as file:
-            file.buffer.write(data) if isinstance(data, bytes) else torch.save(data, file.buffer)
-        os.renames(self.dir / ".partial", self.dir / name)
+        self.modules |= own_modules()
+        state["modules"] = sorted(self.modules)
+        state["log_sizes"] = log_sizes
+        state["kept"] = {name: part.state_dict() for name, part in self.kept.items()}
+        write_checkpoint(self.dir / "checkpoint.pt", state)
+        self.write_config()
 
-    @contextmanager
-    def opened(self, name: str, mode: str) -> Any:
-        require(os.path.samestat(self.place, self.dir.stat()), f"{self.dir} was replaced")
-        with refusing(self.advice), open(self.dir / name, mode, -1, "utf-8", newline="") as file:
-            yield file
-            file.flush()
-            os.fsync(file)
+    def write_config(self) -> None:
+        self.config["step"] = self.step
+        self.config["stored"] = max(self.config["stored"], stored_bytes(self.kept))
+        self.config["fingerprint"]["modules"] = digest(sorted(self.modules)) if self.modules else ""
+        write(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
+
+
+def describe(args: Args, agent: Agent, source: dict[str, Any] | None) -> dict[str, Any]:
+    """The config.json of a new run."""
+    return {
+        "format": 1,
+        "encoder": ENCODER,
+        "experiment": EXPERIMENT,
+        "args": asdict(args),
+        "program": sys.argv[0],
+        "command": sys.argv[1:],
+        "script": Path(__file__).name,
+        "script_sha256": SHA256,
+        "edited": IS_EDITED or __name__ != "__main__",  # what imports a script may patch it
+        "told": re.findall(r"(?m)^ *Told: (.*)", __doc__ or ""),
+        "fingerprint": fingerprint(args),
+        "source": source,
+        "parameters": sum(weight.numel() for weight in agent.parameters()),
+        "device": device_of(agent).type,
+        "precision": agent.precision,
+        "versions": {name: metadata.version(name) for name in PACKAGES if name in sys.modules},
+        "wandb_id": os.urandom(4).hex(),
+        "episodes": 0,
+        "stored": 0,
+        # EDIT: more to record of a run goes here.
+    }
+
+
+def edits_since(earlier: dict[str, Any], tasks: dict[str, str]) -> list[str]:
+    """The digests of all the scripts and tasks that did not begin the run, but go on with it."""
+    edits = {SHA256, *earlier.get("edits", [])}
+    for task, first in earlier.get("fingerprint", {}).items():
+        if task in tasks and tasks[task] != first[:8]:
+            edits.add(tasks[task])
+    return sorted(edits - {earlier["script_sha256"]})
+
+
+def stored_bytes(kept: dict[str, Any]) -> int:
+    """What the method remembers, apart from its optimiser."""
+    total = 0
+    for name in kept.keys() - {"optimizer"}:
+        values = kept[name].state_dict().values()
+        total += sum(value.nbytes for value in values if isinstance(value, Tensor))
+    return total
+
+
+def track(args: Args, run_id: str) -> Any:
+    import wandb
+    from wandb.integration import tensorboard
+
+    tensorboard.unpatch()  # in a notebook, an earlier run has patched it
+    tensorboard.patch(save=False)  # W&B could otherwise read its own copies of the events again
+    return wandb.init(
+        project=args.wandb_project_name or None,
+        entity=args.wandb_entity or None,
+        name=Path(args.run_dir).name,
+        config=asdict(args),
+        id=run_id,
+        resume="allow",
+        allow_val_change=True,
+    )
+
+
+def progress_bar(step: int, total: int) -> tqdm:
+    pause = 0.2 if sys.stderr.isatty() else 60  # a log file gets one redraw a minute
+    return tqdm(initial=step, total=total, mininterval=pause)
+
+
+# ==== Files =======================================================================================
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)
+
+
+def locked(folder: Path) -> Any:
+    """Keeps other processes out of the folder, until the `with` block ends."""
+    with refusing(f"--run-dir {folder} is not writable", OSError):
+        with refusing(f"another process has the .lock in {folder}", filelock.Timeout):
+            return filelock.FileLock(folder / ".lock", blocking=False).acquire()
+
+
+def write(path: Path, data: bytes) -> None:
+    """Whenever the process dies, the file holds all of the old content or all of the new."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(".partial")
+    with open(draft, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file)
+    os.replace(draft, path)
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    file = io.BytesIO()
+    torch.save(state, file)
+
+    file.seek(0)
+    strangers = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    require(not strangers, f"a state_dict may hold tensors and plain values, not {strangers}")
+    write(path, file.getvalue())
+
+
+def append(path: Path, rows: list[Any]) -> int:
+    """Returns the log's new size."""
+    with open(path, "a", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
+        file.flush()
+        os.fsync(file)
+    return path.stat().st_size
+
+
+def read_log(folder: Path, log: str, size: int | None) -> bytes:
+    """A log as it was at the checkpoint, which noted its size."""
+    path = folder / f"{log}.csv"
+    header = f"{LOGS[log]}\n".encode()
+    data = path.read_bytes() if path.exists() else b""
+    if not size:  # an older run may not have written this log
+        require(size == 0 or data in (b"", header), f"move your own {path} away")
+        return header
+
+    is_whole = data.startswith(header) and data[size - 1 : size] == b"\n"
+    require(is_whole, f"{path} was changed, cut or removed: put it back")
+    return data[:size]
 
 
 # ==== Command line ================================================================================
+MAY_CHANGE = """exp_name cuda torch_deterministic track wandb_project_name wandb_entity run_dir
+    capture_video resume resume_edited keep_checkpoints eval_episodes eval_env_ids""".split()
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         sys.exit(f"error: {message}")
 
 
 @contextmanager
-def refusing(message: str, errors: Any = Exception) -> Any:
+def refusing(message: str, *errors: type[BaseException]) -> Iterator[None]:
+    """Turn these errors, or any if none is named, into a short message."""
+    errors = errors or (Exception,)
     try:
         yield
     except errors as error:
         sys.exit(f"error: {message}\n{error}".strip())
 
 
+def how_to_go_on(folder: Path) -> str:
+    words = [sys.executable, *sys.argv, "--resume", "--run-dir", str(folder)]
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return f"stopped; to go on: {join(words)}"
+
+
 def parse_args() -> Args:
-    """The command line. A resumed run's saved flags are the defaults, and most must stay."""
     args = tyro.cli(Args, description=(__doc__ or "").partition("\n\n")[0])
     require(args.run_dir or not args.resume, "--resume needs --run-dir")
     folder = Path(args.run_dir).expanduser()
-    saved = read_config(folder)["args"] if args.resume and (folder / "config.json").exists() else {}
-    args = tyro.cli(Args, default=Args(**saved | {"resume_edited": False}))
+
+    if args.resume and has_trained(folder):
+        return resumed_args(folder)
+    if args.resume and (folder / "config.json").exists():  # it starts again, with its command
+        args = tyro.cli(Args, args=read_config(folder)["command"] + sys.argv[1:])
     check_args(args)
-    for name in saved.keys() - FREE_FLAGS:
-        is_free = name == "total_timesteps" and not args.anneal_lr
-        require(vars(args)[name] == saved[name] or is_free, f"this run has {name} {saved[name]}")
-    stamp = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()  # jobs share seconds
-    name = re.sub(r"[^\w.-]", "_", f"{schedule(args)[0]}__{args.exp_name}__{args.seed}__{stamp}")
-    args.run_dir = str(folder) if args.run_dir else f"runs/{name}"
-    require(saved or not any(Path(args.run_dir).glob("[!.]*")), f"--run-dir {folder} is in use")
+
+    if not args.run_dir:
+        stamp = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()  # jobs share seconds
+        name = f"{schedule(args)[0]}__{args.exp_name}__{args.seed}__{stamp}"
+        args.run_dir = f"runs/{file_name(name)}"
     return args
 
 
+def resumed_args(folder: Path) -> Args:
+    """The run's saved flags are the defaults, and those that affect learning must stay."""
+    saved = saved_args(folder)
+    saved.resume_edited = False
+    args = tyro.cli(Args, default=saved)
+    check_args(args)
+
+    fixed = vars(saved).keys() - MAY_CHANGE
+    if not args.anneal_lr:
+        fixed.remove("total_timesteps")
+    for name in sorted(fixed):
+        value = getattr(saved, name)
+        require(getattr(args, name) == value, f"this run has {name} {value}")
+    return args
+
+
+def limit(args: Args, names: str, low: float, high: float) -> None:
+    for name in names.split():
+        flag = "--" + name.replace("_", "-")
+        require(low <= getattr(args, name) <= high, f"{flag} must be from {low} to {high}")
+
+
 def check_args(args: Args) -> None:
-    """Refuse what would train wrongly, round the budgets, and complete the ids."""
-    limits: dict[str, tuple[float, float]] = {
-        "num_envs num_steps update_epochs": (1, 100_000),
-        "phase_steps total_timesteps": (args.num_envs, 10**15),
-        "num_minibatches": (1, args.num_envs * args.num_steps // 2),
-        "learning_rate clip_coef max_grad_norm norm_adv_eps": (1e-37, 1e37),
-        "seed ent_coef vf_coef switch_start eval_episodes": (0, 2**32 - 1),
-        "gamma gae_lambda switch_prob": (0, 1),
-    }
-    for names, (low, high) in limits.items():
-        for name in vars(args).keys() & names.split():  # a sibling script may lack the flag
-            flag = "--" + name.replace("_", "-")
-            require(low <= vars(args)[name] <= high, f"{flag} must be from {low} to {high}")
-    require(args.view_size in range(3, 32, 2), "--view-size must be odd, from 3 to 31")
+    """Refuse what would train wrongly or fill the memory. Round the budgets, and complete ids."""
+    limit(args, "num_envs update_epochs", 1, 10_000)
+    limit(args, "num_steps", 1, 100_000)
+    limit(args, "eval_episodes", 0, 10_000)
+    limit(args, "phase_steps total_timesteps", args.num_envs, 10**15)
+    limit(args, "num_minibatches", 1, args.num_envs * args.num_steps // 2)
+    limit(args, "learning_rate clip_coef max_grad_norm norm_adv_eps", 1e-37, 1e37)
+    limit(args, "seed ent_coef vf_coef", 0, 2**32 - 1)
+    limit(args, "gamma gae_lambda", 0, 1)
+    # EDIT: the limits of a flag go here.
+
+    cells = args.num_envs * args.num_steps * args.view_size**2  # in a rollout
+    require(cells <= 2e8, "--num-envs times --num-steps would fill the memory")
+    require(cells / args.num_minibatches <= 4e6, "--num-minibatches is too low for the memory")
+    require(not args.track or find_spec("wandb"), "--track needs a package: pip install wandb")
+
+    args.run_dir = os.path.expanduser(args.run_dir)
     args.init_from = os.path.expanduser(args.init_from.replace("{seed}", str(args.seed)))
     args.phase_steps -= args.phase_steps % args.num_envs
     args.total_timesteps -= args.total_timesteps % args.num_envs
+
     check_experiment(args)
     args.eval_env_ids = tuple(full_env_id(args, env_id) for env_id in args.eval_env_ids)
     require(set(args.eval_env_ids).isdisjoint(schedule(args)), "--eval-env-ids has a trained id")
-    actions = {env_id: make_env(args, env_id).action_space for env_id, _ in conditions(args)}
+    actions = {env_id: make_env(args, env_id).action_space for env_id in evaluated_ids(args)}
     require(len(set(map(str, actions.values()))) == 1, f"all need the same actions, not {actions}")
 
 
 def full_env_id(args: Args, env_id: str) -> str:
-    """The id with its version, once a reset has shown that it works."""
+    """The id with its version and with its arguments in order, once a reset has worked."""
     name, *settings = env_id.split("@")
-    sys.path += [] if "" in sys.path else [""]  # the module may lie in the current folder
-    errors = Exception if settings else (gym.error.Error, ModuleNotFoundError)
-    with refusing(env_id, errors), make_env(args, env_id) as env:
+    if "" not in sys.path:
+        sys.path.append("")  # its module may lie in the current folder
+
+    # A wrong argument can cause any error. Without arguments, a bug keeps its traceback.
+    errors = [Exception] if settings else [gym.error.Error, ModuleNotFoundError]
+    with refusing(env_id, *errors), make_env(args, env_id) as env:
         env.reset(seed=0)
-    require(re.fullmatch(r"Discrete\(\d+\)", str(env.action_space)), "actions must be Discrete(n)")
-    return "@".join(["".join(name.rpartition(":")[:2]) + env.unwrapped.spec.id, *sorted(settings)])
+    actions = env.action_space
+    is_discrete = isinstance(actions, gym.spaces.Discrete) and actions.start == 0
+    require(is_discrete, f"the actions of {env_id} must be Discrete(n)")
+
+    module, colon, _ = name.rpartition(":")
+    return "@".join([module + colon + env.unwrapped.spec.id, *sorted(settings)])
+
+
+def device_and_precision(args: Args) -> tuple[str, str]:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # more gain little, and runs side by side would fight over cores
+
+    if args.cuda and torch.cuda.is_available():
+        device = "cuda"
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for cuBLAS to repeat itself
+        torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+        torch.backends.cudnn.allow_tf32 = False  # or convolutions would round fp32 to 19 bits
+        has_bf16 = not torch.version.hip and torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        device = "cpu"
+        can_tell = hasattr(torch.cpu, "get_capabilities")  # from torch 2.11 on
+        has_bf16 = can_tell and torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+    if args.precision == "auto":
+        return device, "bf16" if has_bf16 else "fp32"
+    return device, args.precision
 
 
 if __name__ == "__main__":

@@ -3,14 +3,13 @@
 import argparse
 import re
 import sys
-import zlib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "tools"))
 import recipe  # noqa: E402
 from variants.notes import HEADING  # noqa: E402
-from variants.stamp import STAMP, stamped  # noqa: E402
+from variants.stamp import stamped  # noqa: E402
 
 SOLVER = """PPO that solves MiniGrid's standard tasks, with one setting for all of them.
 
@@ -21,16 +20,15 @@ STREAM = """The stream's agent, with nothing against forgetting. Copy it, and ad
 
     python ppo_stream.py --seed 1
 
-If your method is told more about the tasks, change the line below that begins with "Told"."""
+If your method is told more about the tasks, add a line here such as "Told: the task, in training".
+"""
 GUIDE = """
 
 The algorithm:  Settings, Experiment, Inputs, Encoder, Agent, PPO, Training
-Its support:    Speed, Evaluation, Fingerprint, Run folder, Command line
+Its support:    MiniGrid, Evaluation, Fingerprint, Saved agents, Run folder, Files, Command line
 
-Search for "EDIT:" to find where a change goes. This is ppo_gnn_task.py with the recipes below,
-one of which puts a cheaper encoder in the place of its graph.
-
-"""
+Search for "EDIT:" to find where a change goes. Each idea below is explained where its code begins,
+and tools/recipe.py adds further ones."""
 SOLVER_DEFAULTS = {
     r"total_timesteps: int = 1_400_000": "total_timesteps: int = 100_000",
     r"phase_steps: int = 14_000": "phase_steps: int = 20_000",
@@ -38,10 +36,10 @@ SOLVER_DEFAULTS = {
 }
 
 
-def example(name: str, opening: str, source: str) -> str:
-    release = zlib.crc32(next(STAMP.finditer(source))[1].encode()) % 2**16
-    source = f'"""{opening}{GUIDE}{source.partition(HEADING)[2]}'
-    return stamped(source, f"{name}@{release:04x}")
+def example(opening: str, source: str) -> str:
+    """It has an opening of its own, and no siblings whose blocks would need marks."""
+    source = f'"""{opening.strip()}{GUIDE}{HEADING}{source.partition(HEADING)[2]}'
+    return stamped(re.sub(r"(?m)^ *# (>>>|<<<) .*\n", "", source))
 
 
 def examples() -> dict[str, str]:
@@ -50,8 +48,8 @@ def examples() -> dict[str, str]:
         solver = re.sub(old, new, solver, count=1)
     stream = recipe.apply("solver+stream", ROOT / "ppo_gnn_task.py", without=["text"])
     return {
-        "ppo_solver.py": example("solver", SOLVER, solver),
-        "ppo_stream.py": example("stream", STREAM, stream),
+        "ppo_solver.py": example(SOLVER, solver),
+        "ppo_stream.py": example(STREAM, stream),
     }
 
 

@@ -7,7 +7,6 @@ import resource
 import signal
 import sys
 import time
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -48,14 +47,6 @@ def hang(*_, **__):
     time.sleep(300)
 
 
-def suspend(function, *args):
-    """Wait, as a suspended process does, until the test removes the file `suspended`."""
-    Path("suspended").touch()
-    while Path("suspended").exists():
-        time.sleep(0.02)
-    return function(*args)
-
-
 def limit_files(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
@@ -93,15 +84,41 @@ def without_wandb(module):
     sys.modules["wandb"] = None
 
 
-@contextmanager
-def half_a_write(opened, run, name, mode):
-    """The process dies with half of the new bytes on the disk."""
-    path = run.dir / name
-    start = path.stat().st_size if mode == "a" else 0
-    with opened(run, name, mode) as file:
-        yield file
-    os.truncate(path, (start + path.stat().st_size) // 2)
-    kill()
+def before_a_move(number, action):
+    """Do `action` as the checkpoint of that number, counted from 0, is about to take its place."""
+    return partial(_before_a_move, number, action)
+
+
+def _before_a_move(number, action, module):
+    replace, checkpoints = os.replace, itertools.count()
+
+    def replacement(draft, path):
+        if Path(path).name == "checkpoint.pt" and next(checkpoints) == number:
+            action()
+        replace(draft, path)
+
+    os.replace = replacement
+
+
+def _half_a_write(call, module):
+    fsync, calls = os.fsync, itertools.count(1)
+    sizes = {}
+
+    def replacement(file):
+        size = os.path.getsize(file.name)
+        if next(calls) == call:
+            start = sizes.get(file.name, size) if file.mode == "a" else 0
+            os.truncate(file.name, (start + size) // 2)
+            kill()
+        sizes[file.name] = size
+        fsync(file)
+
+    os.fsync = replacement
+
+
+def half_a_write(call):
+    """At that write, the process dies with half of the new bytes on the disk."""
+    return partial(_half_a_write, call)
 
 
 def room_for_three_bytes(save, run):
@@ -111,3 +128,21 @@ def room_for_three_bytes(save, run):
         return save(run)
     finally:
         limit_files(resource.RLIM_INFINITY)
+
+
+def windows(module):
+    """There, a rename never overwrites, and a file that is open cannot be replaced."""
+    rename, replace = os.rename, os.replace
+
+    def strict_rename(old, new):
+        if os.path.exists(new):
+            raise FileExistsError(new)
+        rename(old, new)
+
+    def strict_replace(old, new):
+        held = {os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")}
+        if held & {os.path.realpath(old), os.path.realpath(new)}:
+            raise PermissionError(new)
+        replace(old, new)
+
+    os.rename, os.replace = strict_rename, strict_replace

@@ -21,7 +21,7 @@ def rollout(script, args, agent, envs, steps):
 def random_batch(script, views):
     """Old log-probabilities so far from uniform that both ends of the clip come into play."""
     size = len(views)
-    return script.Batch(
+    return script.Rollout(
         views, torch.randint(7, (size,)), torch.randn(size) * 0.3 - 1.95, *torch.randn(2, size)
     )
 

@@ -14,12 +14,15 @@ STAND_IN = (
 REAL = {str(FORMAT_1)!r}"""
     + """
 import hashlib, json, os, pathlib, shutil, sys, time
+if "--help" in sys.argv:
+    sys.exit()
 folder, seed = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--run-dir", "--seed"))
 os.makedirs(folder, exist_ok=True)
 with open(f"{folder}/starts", "a") as file:
     print(os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), *sys.argv[1:], file=file)
 sha256 = hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()
 config = json.loads(pathlib.Path(REAL, "config.json").read_text()) | {"script_sha256": sha256}
+config["step"] = 64
 config["args"]["seed"] = int(seed)
 pathlib.Path(folder, "config.json").write_text(json.dumps(config))
 pathlib.Path(folder, "checkpoint.pt").touch()
@@ -39,7 +42,7 @@ pathlib.Path("analysed").write_text("\\n".join(sys.argv[1 : sys.argv.index("--ou
 """
 
 
-def launcher(folder, monkeypatch):
+def launcher(folder, monkeypatch, resumes=False):
     """A function from a command line to its exit status, in a folder that holds mine.py."""
     monkeypatch.chdir(folder)
     monkeypatch.setattr(reproduce, "signal", mock.Mock())
@@ -49,6 +52,7 @@ def launcher(folder, monkeypatch):
     Path("analyze.py").write_text(ANALYSIS)
 
     def call(line, root=None):
+        line = f"--resume {line}" if resumes else line
         monkeypatch.setattr(reproduce, "ROOT", root or (folder if "--script" in line else ROOT))
         monkeypatch.setattr(sys, "argv", ["reproduce.py", *shlex.split(line)])
         try:

@@ -45,7 +45,8 @@ def needs_of(runs: list[analyze.Run]) -> dict[str, str]:
     config = max((run.config for run in runs), key=lambda config: config.get("stored", 0))
     told = ["nothing", *config.get("told", [])]
     most = max(told, key=lambda words: TOLD.index(words) if words in TOLD else len(TOLD))
-    if config.get("release") == "edited" and most != TOLD[-1]:
+    is_edited = config.get("edited") or config.get("release") == "edited"  # in older folders
+    if is_edited and most != TOLD[-1]:
         most = f"{most}, at least" if len(told) > 1 else "-"
     noted = Series([run.slim["finished"].decode("utf-8-sig") for run in runs])
     minutes = pd.to_numeric(noted, errors="coerce").mean()

@@ -95,11 +95,11 @@ def check_against_the_log(script: Any, agent: Any, folder: Path, step: int) -> N
 
 def check_env_ids(script: Any, agent: Any, env_ids: list[str]) -> None:
     flags = agent.args
-    with script.make_env(flags, script.schedule(flags)[0]) as trained:
+    with script.make_eval_env(flags, script.schedule(flags)[0], "original") as trained:
         actions = trained.action_space
     for env_id in env_ids:
         try:
-            with script.make_env(flags, env_id) as env:
+            with script.make_eval_env(flags, env_id, "original") as env:
                 require(env.action_space == actions, f"{env_id} lacks the run's actions, {actions}")
                 view, _ = env.reset(seed=0)
         except Exception as error:  # a bad argument can make an environment raise anything

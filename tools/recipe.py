@@ -3,20 +3,31 @@
 python tools/recipe.py make replay ppo_gnn_task.py       writes ppo_gnn_task_replay.py
 python tools/recipe.py make replay+ewc ppo_gnn_task.py   writes ppo_gnn_task_replay_ewc.py
 python tools/recipe.py make solver ppo_gnn_task.py       a bundle: several recipes under one name
+python tools/recipe.py make ewc mine.py                  any copy that still has its EDIT marks
 python tools/recipe.py refresh                           rewrites the diffs after a script changed
 python tools/recipe.py refresh replay --variant X.py     rewrites one diff from a variant you edited
 """
 
 import argparse
+import ast
 import difflib
 import re
 import sys
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from variants.merge import Misfit, edited, merged, owners_of
-from variants.notes import directives, header_of, listed, notes_of, with_notes
-from variants.stamp import STAMP, is_plain, label_of, stamped
+from variants.merge import Change, Misfit, changes_of, clash, edited, merged, owners_of
+from variants.notes import (
+    directives,
+    explained,
+    header_of,
+    listed,
+    notes_of,
+    recipes_in,
+    with_entries,
+)
+from variants.stamp import STAMP, stamped
 
 TOOLS = Path(__file__).resolve().parent
 ROOT = TOOLS.parent
@@ -43,7 +54,7 @@ def included(name: str, above: tuple[str, ...] = ()) -> list[str]:
     if name not in RECIPES or name in above:
         sys.exit(f"error: {name!r} includes itself, or is none of {', '.join(RECIPES)}")
     diff = read(RECIPES[name])
-    direct = listed(diff, "Includes") + listed(diff, "Includes if it fits")
+    direct = [*listed(diff, "Includes"), *listed(diff, "Includes if it fits")]
     return direct + [x for part in direct for x in included(part, (*above, name))]
 
 
@@ -52,76 +63,124 @@ def misfits(diffs: dict[str, str], source: str) -> list[str]:
     found = []
     added = "".join(re.findall(r"(?m)^\+.*", "".join(diffs.values())))
     for name, diff in diffs.items():
-        for line in directives(diff, "Not with"):
-            others, _, reason = line.partition(". ")
-            if clashes := set(others.split(", ")) & set(diffs):
-                found.append(f"{name} does not combine with {min(clashes)}. {reason}")
+        for other, reason in listed(diff, "Not with").items():
+            if other in diffs:
+                found.append(f"{name} does not combine with {other}. {reason}")
         for line in directives(diff, "Needs"):
             if line not in source + added:
-                found.append(f"{name} does not fit: it needs a script with {line}")
+                found.append(f"{name} does not fit: it needs a script with {line}.")
     return found
 
 
-def chosen(recipes: str, without: Collection[str], source: str) -> dict[str, str]:
-    """The text of each recipe that NAME+NAME stands for in this script, by name."""
+def chosen(recipes: str, without: Collection[str], source: str) -> tuple[dict[str, str], list[str]]:
+    """The text of each recipe that the script is to have, and why any that is included is not."""
     asked = recipes.split("+")
     if repeated := [name for name in asked if asked.count(name) > 1]:
         sys.exit(f"error: {repeated[0]!r} is repeated")
     names = {*asked, *(part for name in asked for part in included(name))}
     if strangers := set(without) - (names - set(asked)):
         sys.exit(f"error: --without {min(strangers)} is not among what {recipes} includes")
-    diffs = {name: read(RECIPES[name]) for name in sorted(names - set(without))}
+    present = RECIPES.keys() & recipes_in(source)
+    diffs = {name: read(RECIPES[name]) for name in sorted(names - set(without) | present)}
 
+    left_out = []
     optional = {x for name in names for x in listed(read(RECIPES[name]), "Includes if it fits")}
-    unwanted = {x for diff in diffs.values() for x in listed(diff, "Leaves out")}
-    for name in sorted(optional - set(asked)):
+    for name in sorted(optional & diffs.keys() - set(asked)):
         others = {x: diff for x, diff in diffs.items() if x != name}
-        if name in unwanted or misfits(diffs, source) != misfits(others, source):
+        reasons = [x for x in misfits(diffs, source) if x not in misfits(others, source)]
+        for other, diff in others.items():
+            if name in (unwanted := listed(diff, "Leaves out")):
+                reasons.append(f"{other} goes without it. {unwanted[name]}")
+        if reasons:
             diffs = others
+            left_out.append(f"left out {name}: {reasons[0]}")
     if problems := misfits(diffs, source):
-        sys.exit(f"error: {problems[0]}")
-    return diffs
+        sys.exit(f"error: {problems[0]} Take another script, or leave one out with --without")
+    return diffs, left_out
+
+
+def on_top_of(present: list[str], name: str) -> list[Change]:
+    """The changes that a recipe still has to make to a script that has the `present` ones."""
+    changes = explained(read(RECIPES[name]))
+    for other in present:
+        for done in explained(read(RECIPES[other])):
+            changes = [x for x in changes if (x.old, x.new) != (done.old, done.new)]
+            for i, change in enumerate(changes):
+                if change.old and change.old == done.old and other in included(name):
+                    changes[i] = change._replace(old=done.new)
+                elif shared := set(change.old) & set(done.old) - {""}:
+                    raise clash(name, other, max(shared, key=len))
+    return changes
+
+
+def names_in(source: str) -> Counter[str]:
+    """A script's classes, functions and flags."""
+    names = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            names.append(node.name)
+            if node.name == "Args":
+                names += [ast.unparse(x.target) for x in node.body if isinstance(x, ast.AnnAssign)]
+    return Counter(names)
+
+
+def variant_of(source: str, diffs: dict[str, str]) -> str:
+    """The script, with exactly these recipes."""
+    present = [name for name in recipes_in(source) if name in RECIPES]
+    added = {name: diff for name, diff in diffs.items() if name not in present}
+    removed = {name: read(RECIPES[name]) for name in present if name not in diffs}
+    if not added:
+        raise Misfit("it has those recipes already")
+
+    changes = {name: on_top_of(present, name) for name in added}
+    for name, diff in removed.items():
+        changes[name] = [x._replace(old=x.new, new=x.old) for x in explained(diff)]
+    variant = merged(source, changes, {(name, x) for name in added for x in included(name)})
+
+    before = names_in(source)
+    for name, count in names_in(variant).items():
+        if count > max(before[name], 1):
+            raise Misfit(f"it has `{name}`, and so has {'+'.join(added)}. Rename yours")
+    return with_entries(variant, added, removed)
 
 
 def apply(recipes: str, script: Path, without: Collection[str] = ()) -> str:
-    """The variant that NAME or NAME+NAME makes. It is released if all its parts are."""
+    """The variant that NAME or NAME+NAME makes. It counts as unedited if the script does."""
     source = read(script)
-    diffs = chosen(recipes, without, source)
-    outranks = {(name, part) for name in diffs for part in included(name)}
     try:
-        variant = merged(source, diffs, outranks)
-    except Misfit as error:
+        variant = variant_of(source, chosen(recipes, without, source)[0])
+    except (Misfit, SyntaxError) as error:
         sys.exit(f"error: {script}: {error}")
-
-    bundles_first = sorted(diffs, key=lambda name: -len(included(name)))
-    variant = with_notes(variant, [diffs[name] for name in bundles_first])
-    label = label_of(diffs)
-    return stamped(variant, label) if label and is_plain(source) else variant
-
-
-def kind_of(source: str) -> list[str]:
-    """The lines that tell the four scripts apart."""
-    return re.findall(r"(?m)^(?:EXPERIMENT|ENCODER) = .*", source)
+    return stamped(variant) if source == stamped(source) else variant
 
 
 def unified(old: str, new: str, base: Path, name: str) -> str:
-    sides = [text.splitlines(keepends=True) for text in (old, new)]
-    names = [base.name, f"{base.stem}_{name}.py"]
-    return "".join(difflib.unified_diff(sides[0], sides[1], names[0], names[1], n=2))
+    """Only lines of one definition can match, so a new one stands whole before the next."""
+    sides: list[list[str]] = [[], []]
+    for text, lines in zip((old, new), sides, strict=True):
+        for block in re.split(r"(?<=\n\n\n)", text):
+            owner = re.findall(r"(?m)^(?:def|class) (\w+)", block)[:1]
+            lines += [f"\0{owner}\0{line}" for line in block.splitlines(keepends=True)]
+    diff = difflib.unified_diff(sides[0], sides[1], base.name, f"{base.stem}_{name}.py", n=2)
+    return re.sub("\0.*?\0", "", "".join(diff))
 
 
 def own_part(name: str, base: Path, variant: Path) -> str:
-    """The variant without its stamp, its docstring and what the recipe includes."""
+    """The variant without its checksum, its notes and what the recipe includes."""
     old = read(base)
     new = read(variant).rstrip("\n") + "\n"
     new = header_of(old) + new.removeprefix(header_of(new))
-    new = STAMP.sub(lambda _: next(STAMP.finditer(old))[0], new)
-    if new == old or kind_of(new) != kind_of(old):
+    new = STAMP.sub(STAMP.findall(old)[0], new)
+    diff = read(RECIPES[name])
+    for plain, whole in zip(changes_of(diff), explained(diff), strict=True):
+        new = new.replace("".join(f"{x}\n" for x in whole.new if x not in plain.new), "")
+    kinds = re.findall(r"(?m)^(?:EXPERIMENT|ENCODER) = .*", old)
+    if new == old or any(line not in new + diff for line in kinds):
         sys.exit(f"error: {variant} must be a changed copy of {base.name}, as the {name} recipe is")
 
     lines = old.split("\n")
-    edits = owners_of(lines, {name: unified(old, new, base, name)})
-    theirs = owners_of(lines, {part: read(RECIPES[part]) for part in included(name)})
+    edits = owners_of(lines, {name: changes_of(unified(old, new, base, name))})
+    theirs = owners_of(lines, {part: explained(read(RECIPES[part])) for part in included(name)})
     if any(edit.start == edit.end for edit in theirs):
         sys.exit(f"error: {name} is a bundle: edit {RECIPES[name]}, or one of its recipes")
     return edited(lines, {edit: name for edit in edits if edit not in theirs})
@@ -137,11 +196,12 @@ def refreshed(name: str, variant: Path | None = None) -> str:
         sys.exit(f"error: {RECIPES[name]} names no script in a line like `--- ppo_gnn_task.py`")
 
     base = ROOT / diff.split()[0]
+    old = read(base)
     try:
-        new = own_part(name, base, variant) if variant else merged(read(base), {name: text})
-    except Misfit as error:
-        sys.exit(f"error: {base}: {error}")
-    fresh = notes_of(text) + "\n" + unified(read(base), new, base, name)
+        new = own_part(name, base, variant) if variant else merged(old, {name: changes_of(text)})
+    except (Misfit, SyntaxError) as error:
+        sys.exit(f"error: {variant or base}: {error}")
+    fresh = notes_of(text) + "\n" + unified(old, new, base, name)
     has_only_moved = re.sub(r"(?m)^@@.*", "", fresh) == re.sub(r"(?m)^@@.*", "", text)
     return text if has_only_moved else fresh
 
@@ -151,7 +211,8 @@ def make(recipes: str, script: Path, out: Path | None, without: list[str]) -> No
     out = (out or Path(f"{variant_stem(script.stem, recipes, without)}.py")).expanduser()
     with open(out, "x", encoding="utf-8") as file:  # never over a variant that may have been edited
         file.write(text)
-    print(f"wrote {out}, with {', '.join(chosen(recipes, without, read(script)))}")
+    diffs, left_out = chosen(recipes, without, read(script))
+    print(f"wrote {out}, with {', '.join(diffs)}", *left_out, sep="\n")
 
 
 def variant_stem(stem: str, recipes: str, without: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""Train a grid of runs, then analyse it. Started again, it goes on where it stopped.
+"""Train a grid of runs, then analyse it. Started again, it keeps the runs that it has.
 
 A suite of tools/sweep/suites.py:
     python tools/reproduce.py paper
@@ -18,6 +18,7 @@ As a Slurm job array:
 
 import argparse
 import contextlib
+import hashlib
 import importlib.util
 import math
 import os
@@ -30,10 +31,10 @@ import sys
 from pathlib import Path
 
 import recipe
-from sweep import failures, pack, progress, reuse, tiers, tune
+from sweep import failures, pack, progress, tiers, tune
 from sweep.entry import Entry
 from sweep.grid import clash, parse_axis
-from sweep.launch import Job, default_workers, run_locally, run_on_slurm, slurm_logs
+from sweep.launch import VARIABLES, Job, default_workers, run_locally, run_on_slurm, slurm_logs
 from sweep.plan import Plan, make_plan, write_snapshots
 from sweep.suites import SUITES, analysis_flags, design_of
 
@@ -116,7 +117,8 @@ def make_parser() -> argparse.ArgumentParser:
         help="skip the runs that this zip holds, add the others as they finish, and analyse it",
     )
     add("--workers", type=int, help="local runs at a time (default: one a core, up to 4 a GPU)")
-    add("--resume-edited", action="store_true", help="resume edited code's runs, not start afresh")
+    add("--resume", action="store_true", help="keep earlier runs of your code: it has not changed")
+    add("--resume-edited", action="store_true", help="also let them go on from their checkpoints")
     add("--dry-run", action="store_true", help="print the commands, and change nothing")
     add("--slurm", action="store_true", help="submit a Slurm job array, and wait for it")
     add("--partition", help="Slurm partition (default: the cluster's)")
@@ -161,6 +163,16 @@ def published_runs(tier: str) -> list[Path]:
     return [*ROOT.glob(f"docs/results/{tier}/runs.zip"), *TOOLS.glob(f"results/{tier}/runs.zip")]
 
 
+def flags_of(script: Path) -> list[str]:
+    """The words of its --help."""
+    command = [sys.executable, str(script), "--help"]
+    answer = subprocess.run(command, capture_output=True, env=os.environ | VARIABLES)
+    if answer.returncode:
+        cause = failures.last_error(answer.stderr.decode(errors="replace"))
+        raise ValueError(f"{script} does not start: {cause}")
+    return answer.stdout.decode(errors="replace").split()
+
+
 def join_a_tier(args: argparse.Namespace) -> None:
     """The user's flags may change the schedule. Their script gets it, and references on it."""
     tier = tiers.TIERS[args.suite]
@@ -174,8 +186,7 @@ def join_a_tier(args: argparse.Namespace) -> None:
 
     if unknown := set(args.baseline) - set(tier.arms):
         raise ValueError(f"--baseline {min(unknown)} is none of {', '.join(tier.arms)}")
-    is_stream = re.search(r"def due_conditions|\bmp_ppo\b.*\bstream\b", recipe.read(args.script))
-    if bool(is_stream) != (args.suite == "stream"):
+    if ("--looks" in flags_of(args.script)) != (args.suite == "stream"):
         kinds = "a script with the recipe `stream`, or one that imports mp_ppo.stream"
         raise ValueError(f"the tier `stream`, and no other, takes {kinds}")
     args.flags = tiers.with_a_free_name(tier, args.script.stem, args.flags)
@@ -204,6 +215,7 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_args(argv[:cut])
     args.flags = [flag for flag in argv[cut + 1 :] if flag != "--resume-edited"]
     args.resume_edited = args.resume_edited or "--resume-edited" in argv  # it renames no folder
+    args.resume = args.resume or args.resume_edited
     if not args.suite and not args.script:
         parser.error("name a suite, or give --script")
     if args.suite and args.script and args.suite not in tiers.TIERS:
@@ -286,15 +298,19 @@ def problems(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
     return lines
 
 
-def retire_outdated(args: argparse.Namespace, arm: list[Job]) -> None:
-    finished = [job for job in arm if job.finished]
-    if finished and reuse.is_outdated(finished[0], is_local=not args.slurm):
-        problem = f"{finished[0].run_dir} no longer repeats its last evaluation"
-        if unpacked(args, arm) != arm:
-            raise RuntimeError(f"{problem}, and {args.pack} holds its arm: give another --pack")
-        print(f"{problem}. Its arm moves to {args.out / 'outdated'}, and trains anew.")
-        for job in filter(lambda job: job.config, arm):
-            reuse.retire(job)
+def earlier_runs(args: argparse.Namespace, plan: Plan) -> set[str]:
+    """Those that the user's code has trained, whatever their seeds. Only the user can vouch."""
+    arms = {job.run_dir.name.rpartition("__")[0] for job in plan.own}
+    held = pack.held(args.pack) if args.pack else set()
+    found = {name for name in held if name.rpartition("__")[0] in arms}
+
+    code = hashlib.sha256(recipe.read(args.script).encode()).hexdigest() if args.script else ""
+    for folder in args.out.glob("*__*"):
+        job = Job(Path(), [], folder)
+        is_own = folder.name.rpartition("__")[0] in arms or job.config.get("script_sha256") == code
+        if is_own and job.has_trained:
+            found.add(folder.name)
+    return found
 
 
 def tuned_runs(args: argparse.Namespace, plan: Plan) -> dict[str, list[Path]]:
@@ -327,8 +343,14 @@ def withhold_verdicts(args: argparse.Namespace, paths: list[str]) -> None:
 
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     """Trains and analyses. Returns what went wrong, or else the analysis's exit status."""
-    for arm in plan.own_arms:
-        retire_outdated(args, arm)
+    if not args.resume and (earlier := earlier_runs(args, plan)):
+        other = "--out and --pack" if args.pack else "--out"
+        return (
+            f"error: there are {len(earlier)} earlier runs of your code, such as {min(earlier)}.\n"
+            "If no module or data file that they use has changed, keep them with --resume.\n"
+            f"Otherwise give another {other}."
+        )
+
     jobs = unpacked(args, plan.jobs)
     skipped = len(plan.jobs) - len(jobs)
     write_snapshots(plan.snapshots)
@@ -355,11 +377,22 @@ def run_study(args: argparse.Namespace, plan: Plan) -> int | str:
     return "\n".join(problems(args, jobs)) or status
 
 
+def how_to_go_on(jobs: list[Job], is_own: bool) -> str:
+    command = "the same command with --resume" if is_own else "the same command"
+    advice = f"stopped; {command} keeps the finished runs, and trains the others"
+    if afresh := sum(job.starts_afresh for job in jobs):
+        advice += f".\n{afresh} of them have edited code, and will start again from step 0. "
+        advice += "If `kept` holds all that it remembers, --resume-edited lets them go on"
+    return advice
+
+
 def main() -> None:
     args = parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as for Ctrl-C: stop the runs first
+    jobs: list[Job] = []
     try:
         plan = make_plan(args, ROOT)
+        jobs = plan.jobs
         if args.dry_run:
             for job in unpacked(args, plan.jobs):
                 print(shlex.join(job.command))
@@ -367,7 +400,7 @@ def main() -> None:
         else:
             sys.exit(run_study(args, plan))
     except KeyboardInterrupt:
-        sys.exit("stopped; the same command goes on from the last checkpoints")
+        sys.exit(how_to_go_on(jobs, bool(jobs and plan.own)))
     except (OSError, RuntimeError) as error:  # the last when sbatch refuses a job
         sys.exit(f"error: {error}")
 

@@ -4,7 +4,7 @@ import pytest
 
 import sync
 from harness import ROOT
-from variants.stamp import is_plain, stamped
+from variants.stamp import stamped
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_an_edit_goes_to_the_siblings_that_share_it(copies, line, siblings):
         text = (copies / name).read_text()
         assert ("# a thought" in text) == (name[4:-3] in [*siblings, "gnn_task"])
         assert stamped(text.replace("# a thought\n", "")) == (ROOT / name).read_text()
-        assert is_plain(text)
+        assert stamped(text) == text
 
 
 def test_check_prints_the_drift_and_fails(copies, monkeypatch):
@@ -59,10 +59,14 @@ def test_a_lost_marker_changes_no_file(copies):
     assert (copies / "ppo_cnn_domain.py").read_text() == (ROOT / "ppo_cnn_domain.py").read_text()
 
 
-def test_check_fails_if_a_script_is_too_long(copies, monkeypatch):
-    edit(copies / "ppo_gnn_domain.py", "def gae(", "# one line more\ndef gae(")
-    sync.sync(copies / "ppo_gnn_domain.py")
+def test_check_fails_if_the_support_grows_but_not_for_a_blank_line(copies, monkeypatch):
     monkeypatch.setattr(sync, "ROOT", copies)
     monkeypatch.setattr("sys.argv", ["sync.py", "--check"])
-    with pytest.raises(SystemExit, match="ppo_gnn_domain.py.*lines"):
+    edit(copies / "ppo_gnn_domain.py", "def conditions(", "\n" * 500 + "def conditions(")
+    sync.sync(copies / "ppo_gnn_domain.py")
+    sync.main()
+
+    edit(copies / "ppo_gnn_domain.py", "def conditions(", "x = 1; " * 25 + "\ndef conditions(")
+    sync.sync(copies / "ppo_gnn_domain.py")
+    with pytest.raises(SystemExit, match="tokens"):
         sync.main()

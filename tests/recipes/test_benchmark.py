@@ -209,11 +209,24 @@ def test_packnet_clips_only_the_gradients_of_weights_that_may_move(make, tmp_pat
     assert frozen and not any(frozen)
 
 
+def test_packnet_films_each_task_with_that_tasks_weights(make, tmp_path):
+    variant = make("packnet", "ppo_cnn_task")
+    train(variant, tmp_path / "run", "--precision", "bf16", "--eval-episodes", 0)
+    agent = variant.load_agent(tmp_path / "run")
+    agent.args.run_dir = str(tmp_path)
+    passes = []
+    with agent.register_forward_hook(lambda _, x, y: passes.append((x[0], y[1]))):
+        with torch.autocast("cpu", enabled=False):  # as an edit may, for speed
+            variant.record_videos(agent.args, agent)
+    assert {views[0, 0, 0, -1] for views, _ in passes} == {0, 1, 2}
+    assert all(values.equal(agent(views)[1]) for views, values in passes)
+
+
 def test_packnet_keeps_a_batch_norms_statistics_after_the_first_task(make, tmp_path):
     path = tmp_path / "normed_task.py"
     norm = "self.encoder = nn.Sequential(nn.BatchNorm2d(planes.shape[1]), self.encoder)"
     source = Path(make("packnet", "ppo_cnn_task").__file__).read_text()
-    path.write_text(source.replace("        if lazy :=", f"        {norm}\n        if lazy :="))
+    path.write_text(source.replace("        size_lazy", f"        {norm}\n        size_lazy"))
     flags = "--total-timesteps 256 --eval-episodes 0 --keep-checkpoints".split()
     train(path, tmp_path / "run", *flags)
     saved = [weights(tmp_path / "run", f"checkpoints/{x}.pt") for x in (0, 64, 256)]
@@ -265,6 +278,7 @@ def test_a_stream_counts_what_lies_outside_buffers_at_its_largest(tmp_path):
     agent.notes = {"views": [np.zeros(100_000, np.uint8), torch.zeros(50_000)]}
     Agent.counts = list(range(10_000))
     globals()["HOARD"] = deque([bytes(300_000)] * (phase == 0))
+    run.kept["teacher"] = nn.ParameterList([torch.zeros(1000)])
 """
     stored = []
     for name, text in {"plain": source, "hoard": source.replace(mark, hoard + mark)}.items():
@@ -273,4 +287,4 @@ def test_a_stream_counts_what_lies_outside_buffers_at_its_largest(tmp_path):
         flags += ["--env-ids", *SMALL_TASKS[:2], "--eval-episodes", 0]
         assert run(tmp_path / f"{name}.py", *flags, "--run-dir", tmp_path / name).code == 0
         stored.append(config(tmp_path / name)["stored"])
-    assert stored[1] - stored[0] == 100_000 + 200_000 + 80_000 + 300_000
+    assert stored[1] - stored[0] == pytest.approx(684_000, abs=100)

@@ -14,7 +14,8 @@ SINGLE_VIEWS = {"ewc", "replay", "reservoir", "self_imitation"}
 AT_SWITCHES = {"ewc", "l2", "replay", "reservoir", "shrink_perturb"}
 TASK_ONLY = {"ewc", "l2", "replay", "reservoir", "stream", "joint", "task_id", "reset"}
 TASK_ONLY |= {"sure_rehearsal"}
-RECIPES = [name for name in recipe.RECIPES if name != "forget_wins"]  # it comes with self_imitation
+APART = ("forget_wins", "minatar")  # one comes with self_imitation, and one has its own games
+RECIPES = [name for name in recipe.RECIPES if name not in APART]
 INCLUDED = {name: set(recipe.included(name)) - {"map"} for name in RECIPES}  # the map gives way
 CLASHES = {
     "pixels": {"rare_rewards", "task_id"},

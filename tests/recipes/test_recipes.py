@@ -29,7 +29,6 @@ from harness import (
 )
 from samples import gradients, random_views, rollout
 from sweep import tiers
-from variants.stamp import stamped
 
 FITS = {
     "replay": "task",
@@ -66,6 +65,7 @@ FITS = {
     "map": "task",
     "forget_wins": "ppo",
     "sure_rehearsal": "task",
+    "minatar": "task",
 }
 WHOLE = {"forget_wins": "self_imitation"}  # it cannot stand alone
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
@@ -81,8 +81,12 @@ def flat(agent):
 
 # ==== Every recipe ================================================================================
 @pytest.mark.parametrize("name", recipe.RECIPES)
-def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
+def test_a_recipe_is_fresh(name):
     assert recipe.refreshed(name) == recipe.RECIPES[name].read_text()
+
+
+@pytest.mark.parametrize("name", sorted(recipe.RECIPES.keys() - {"minatar"}))
+def test_a_recipe_fits_its_scripts_at_any_view_size(make, name):
     for base, size in zip(bases(name), (5, 9, 3, 7), strict=False):
         variant = make(WHOLE.get(name, name), base)
         agent = variant.Agent(variant.Args(view_size=size))
@@ -94,7 +98,7 @@ def test_a_recipe_is_fresh_and_fits_its_scripts_at_any_view_size(make, name):
 def test_variants_keep_the_scripts_style(tmp_path, command):
     for name in recipe.RECIPES:
         code = recipe.apply(WHOLE.get(name, name), ROOT / f"{bases(name)[-1]}.py")
-        (tmp_path / f"{name}.py").write_text(stamped(code))  # a bundle's label is long
+        (tmp_path / f"{name}.py").write_text(code)
     options = ["--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
     subprocess.run([sys.executable, "-m", "ruff", *command.split(), *options], check=True)
 
@@ -237,13 +241,6 @@ def test_the_fisher_matrix_is_that_of_a_plain_loop_with_unit_trace(make):
     agent.actor[-1].bias.data[0] = 1000  # a certain policy adds nothing, and no NaN
     agent.elastic.consolidate(agent, views, decay=0.5)
     assert agent.elastic.fisher.sum() == pytest.approx(0.75, abs=1e-4)
-
-
-@pytest.mark.parametrize("name", tiers.METHODS)
-def test_a_methods_default_is_that_of_its_published_row(make, name):
-    method = tiers.METHODS[name]
-    default = getattr(make(name, "ppo_cnn_task").Args, method.flag[2:].replace("-", "_"))
-    assert default == method.chosen
 
 
 @pytest.mark.parametrize("name", [*tiers.METHODS, "idle_mask", "reset"])

@@ -1,5 +1,6 @@
 """An edited copy of a script is never wrong in silence."""
 
+import re
 import shutil
 import sys
 
@@ -35,6 +36,20 @@ KEEP = "    # EDIT: what must be kept"
 LOSS = "    # EDIT: an extra loss"
 OPTIMIZER = "torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)\n"
 EMPTY = ["--env-id", "MiniGrid-Empty-5x5-v0", "--precision", "fp32"]  # many views repeat
+PYG_ENCODER = """
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GCNConv, global_mean_pool
+from torch_geometric.utils import grid
+
+class Encoder(nn.Module):
+    def __init__(self, args, channels):
+        super().__init__()
+        self.layer = GCNConv(channels, 128)
+
+    def forward(self, planes):
+        batch = Batch.from_data_list([Data(x.flatten(1).T, grid(7, 7)[0]) for x in planes])
+        return global_mean_pool(self.layer(batch.x, batch.edge_index), batch.batch)
+"""
 
 
 def before(place, code):
@@ -80,11 +95,59 @@ def test_an_edit_whose_state_a_checkpoint_may_lack_is_not_resumed(tmp_path, edit
     folder = tmp_path / "run"
     assert resume(mine, folder, *tiny(mine), prepare=at("update", 6, kill)).code < 0
     kept = contents(folder)
-    assert_refused(resume(mine, folder), "--resume-edited")
+    assert_refused(resume(mine, folder), "--resume-edited", "`kept`", "scheduler")
     assert contents(folder) == kept
 
     assert resume(mine, folder, "--resume-edited").code == 0
     assert_refused(resume(mine, folder, "--total-timesteps", 256), "--resume-edited")  # each time
+
+
+def manuals_edits(heading):
+    """Each block of that section has a line of the script, and then the lines to add below it."""
+    section = (
+        (ROOT / "docs" / "modify.md").read_text().split(f"### {heading}\n")[1].split("\n##")[0]
+    )
+    for hunk in re.findall(r"(?m)^ (.*\n)((?:\+.*\n)+)", section):
+        yield hunk[0], hunk[0] + re.sub(r"(?m)^\+", "", hunk[1])
+
+
+@pytest.mark.parametrize("heading", ["A scheduler", "A teacher"])
+def test_what_is_kept_resumes_exactly_and_loads(tmp_path, finished_run, heading):
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", *manuals_edits(heading))
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    train(mine, whole)
+    assert not weights(whole)["actor.0.weight"].equal(weights(finished_run)["actor.0.weight"])
+    assert resume(mine, cut, *tiny(mine), prepare=at("update", 6, kill)).code < 0
+    assert_refused(resume(ROOT / "ppo_gnn_domain.py", cut, "--resume-edited"), "`kept` has")
+    assert resume(mine, cut, "--resume-edited").code == 0
+    assert_same_run(cut, whole)
+    assert run(ROOT / "tools" / "evaluate.py", cut).code == 0
+
+
+def test_a_state_that_could_not_be_loaded_is_refused_before_training(tmp_path):
+    line = "    kept['mine'] = type('Mine', (), {'state_dict': lambda _: {'x': np.zeros(3)}})()"
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", before("    run = Run(", line))
+    assert_refused(run(mine, *tiny(mine)), "tensors and plain values", "numpy")
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+@pytest.mark.parametrize("place", [LOSS, "    # EDIT: a metric"])
+def test_a_copy_that_crashed_at_its_start_runs_once_mended(tmp_path, finished_run, place, flags):
+    command = [tmp_path / "mine.py", *tiny("domain"), "--run-dir", tmp_path / "run", *flags]
+    edited("ppo_gnn_domain", tmp_path / "mine.py", before(place, "    typo"))
+    assert "NameError" in run(*command).err
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", before(place, "    # mended"))
+    assert run(*command).code == 0
+    assert_same_run(tmp_path / "run", finished_run)
+    assert (tmp_path / "run" / "mine.py").read_text() == mine.read_text()
+
+
+def test_an_encoder_from_torch_geometric_takes_the_place_of_the_whole_block(tmp_path):
+    text = (ROOT / "ppo_gnn_domain.py").read_text()
+    block = re.search(r"(?s)\nfrom torch_geometric.*?(?=# <<< encoder)", text)[0]
+    mine = edited("ppo_gnn_domain", tmp_path / "mine.py", (block, PYG_ENCODER))
+    train(mine, tmp_path / "run")
+    assert "encoder.layer.lin.weight" in weights(tmp_path / "run")
 
 
 def test_other_code_goes_on_only_when_told_and_is_kept_beside_the_first(script, copy, tmp_path):
@@ -157,7 +220,7 @@ def test_a_bug_in_an_edit_shows_its_traceback(tmp_path):
     ("size", "made"),
     [
         (9, "gym.make(env_id, agent_view_size=9)"),
-        (5, "import_module('minigrid.wrappers').ViewSizeWrapper(gym.make(env_id), 5)"),
+        (5, "__import__('minigrid').wrappers.ViewSizeWrapper(gym.make(env_id), 5)"),
     ],
 )
 def test_another_view_in_make_env_is_followed_or_named(tmp_path, size, made):

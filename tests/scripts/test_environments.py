@@ -7,7 +7,7 @@ import pytest
 import odd_envs
 from harness import ROOT, assert_refused, assert_same_run, run, table, tiny, weights
 
-OTHER_VIEWS = "Type13 State9 Whole8 Pixels OneHot Flat Symbolic Stacked Halved".split()
+OTHER_VIEWS = "Whole8 Pixels OneHot Flat Symbolic Stacked Halved".split()
 
 
 @pytest.fixture
@@ -39,7 +39,10 @@ def test_a_whole_grid_of_the_views_size_trains(on, tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        *((name, "MiniGrid's ids") for name in [*OTHER_VIEWS, "Whole7 --features onehot"]),
+        *((name, "MiniGrid's ids") for name in OTHER_VIEWS),
+        ("Type13", "the id 13, which is not in OBJECT_TO_IDX"),
+        ("State9", "the id 9, which is not in STATE_TO_IDX"),
+        ("Whole7 --features onehot", "the id 3, which is not in STATE_TO_IDX"),
         *((name, "Discrete(n)") for name in ("FromOne", "Multi", "Continuous")),
     ],
 )
@@ -59,7 +62,7 @@ def test_return_and_success(on, tmp_path, name, mean, success):
 
 
 def test_an_id_that_appears_later_is_refused_too(on):
-    assert_refused(on("Later", "--features", "onehot"), "MiniGrid's ids")
+    assert_refused(on("Later", "--features", "onehot"), "the id 7, which is not in COLOR_TO_IDX")
 
 
 @pytest.mark.parametrize("name", ["Levels", "Drawn"])

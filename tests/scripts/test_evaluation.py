@@ -102,9 +102,17 @@ def test_track_mirrors_tensorboard(script, tmp_path):
         "--run-dir",
         tmp_path / "run",
     ]
-    subprocess.run(command, env=os.environ | offline, cwd=tmp_path, check=True, timeout=200)
-    (record,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
-    assert (
-        b"losses/value_loss" in record.read_bytes() and b"/original/return" in record.read_bytes()
-    )
-    assert record.name == f"run-{config(tmp_path / 'run')['wandb_id']}.wandb"  # a resume keeps it
+    command += "--wandb-project-name my-project --wandb-entity my-lab".split()
+    options = {"env": os.environ | offline, "cwd": tmp_path, "check": True, "timeout": 200}
+    subprocess.run(command, **options)
+    subprocess.run([*command, "--resume", "--total-timesteps", "320"], **options)
+
+    records = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {x.name for x in records} == {f"run-{config(tmp_path / 'run')['wandb_id']}.wandb"}
+    for record, updates in zip(records, (6, 4), strict=True):
+        assert all(
+            x in record.read_bytes() for x in (b"/original/return", b"my-project", b"my-lab")
+        )
+        assert (
+            updates <= record.read_bytes().count(b"losses/value_loss") <= 2 * updates
+        )  # summaries

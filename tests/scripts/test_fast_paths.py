@@ -121,7 +121,9 @@ def test_auto_precision_does_not_take_rocms_word(script, monkeypatch, hip, expec
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     args = script.Args(torch_deterministic=False)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     assert script.device_and_precision(args) == ("cuda", expected)
+    assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_one_thread_unless_omp_num_threads_is_set(script, monkeypatch):

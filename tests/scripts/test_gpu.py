@@ -18,7 +18,7 @@ def test_loss_and_gradients_equal_the_cpus(script, features, monkeypatch):
     loss, _ = script.ppo_loss(args, agent, batch)
     expected = [loss, *gradients(loss, agent)]
     loss, _ = script.ppo_loss(
-        args, agent.cuda(), script.Batch(*(column.cuda() for column in batch))
+        args, agent.cuda(), script.Rollout(*(column.cuda() for column in batch))
     )
     torch.testing.assert_close(
         [loss, *gradients(loss, agent)], expected, check_device=False, atol=1e-4, rtol=1e-3
@@ -47,7 +47,9 @@ def test_a_gpu_run_goes_on_on_the_cpu(script, tmp_path):
 def test_a_minibatch_never_waits_for_the_gpu(script):
     args = script.Args()
     agent = script.Agent(args).cuda()
-    batch = script.Batch(*(column.cuda() for column in random_batch(script, random_views(script))))
+    batch = script.Rollout(
+        *(column.cuda() for column in random_batch(script, random_views(script)))
+    )
     torch.cuda.set_sync_debug_mode("error")
     try:
         script.ppo_loss(args, agent, batch)[0].backward()

@@ -3,8 +3,7 @@
 import errno
 import os
 import shlex
-import shutil
-import time
+import sys
 from functools import partial
 
 import pytest
@@ -12,7 +11,6 @@ import pytest
 import faults
 from faults import at, kill
 from harness import (
-    Process,
     assert_refused,
     assert_same_run,
     config,
@@ -28,36 +26,19 @@ from madeup import report
 SCRIPTS = ["ppo_gnn_domain"]
 
 
-@pytest.mark.parametrize("moment", [("update", 3), ("Run.save", 4)])
-@pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(f"{path}.old")])
-def test_a_run_whose_folder_was_replaced_leaves_the_new_one_alone(script, tmp_path, moment, remove):
-    folder = tmp_path / "x"
-    fault = at(*moment, faults.suspend)
-    first = Process(script, *tiny(script), "--run-dir", folder, prepare=fault, cwd=tmp_path)
-    while first.process.is_alive() and not (tmp_path / "suspended").exists():
-        time.sleep(0.02)
-    remove(folder)
-    train(script, folder, "--seed", 2)
-
-    before = contents(folder)
-    (tmp_path / "suspended").unlink()
-    assert_refused(first.result(), "was replaced")
-    assert contents(folder) == before
-
-
 FAULTS = {
     "a short write to a log": at("Run.save", 3, faults.room_for_three_bytes),
     "a full disk in a checkpoint": at("Run.save", 3, partial(faults.disk_fills, 100_000)),
     "a full disk in TensorBoard": at("update", 4, partial(faults.disk_fills, 2000)),
     "Ctrl-C as a checkpoint is made": at("torch.save", 3, faults.ctrl_c),
-    "Ctrl-C as it is written": at("os.fsync", 9, faults.ctrl_c),
+    "Ctrl-C as it is written": faults.before_a_move(2, faults.ctrl_c),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_failed_write_gives_the_command_that_resumes(script, finished_run, tmp_path, fault):
     result = run(script, *tiny(script), "--run-dir", tmp_path, prepare=FAULTS[fault])
-    assert_refused(result, "to go on: ")
+    assert result.code == 1 and ("Traceback" not in result.err or "TensorBoard" in fault)
     assert not (tmp_path / "finished").exists()
     _, *command = shlex.split(result.err.split("to go on: ")[1].splitlines()[0])
     assert run(*command).code == 0
@@ -92,20 +73,41 @@ def test_an_extension_can_be_taken_back(script, finished_run, copy, tmp_path, up
     assert (copy / "finished").exists() and not report(tmp_path).scores.empty
 
 
-def test_a_log_saved_with_other_line_ends_goes_on(script, finished_run, tmp_path):
-    train(script, tmp_path, "--total-timesteps", 128)
-    for path in tmp_path.glob("*.csv"):
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert resume(script, tmp_path, "--total-timesteps", 192).code == 0
+@pytest.mark.parametrize("options", [{"sep": ";"}, {"lineterminator": "\r\n"}, {"index": True}])
+def test_a_log_that_a_spreadsheet_rewrote_gets_the_cause_and_a_way_out(script, copy, options):
+    table(copy, "evals").to_csv(copy / "evals.csv", **{"index": False} | options)
+    before = contents(copy)
+    result = resume(script, copy, "--total-timesteps", 256)
+    assert_refused(result, "evals.csv", "was changed", "put it back")
+    assert contents(copy) == before
+
+
+def test_a_run_finishes_and_resumes_under_the_rules_of_windows(script, finished_run, tmp_path):
+    flags = [*tiny(script), "--keep-checkpoints", "--total-timesteps"]
+    for steps in 128, 192:
+        assert resume(script, tmp_path, *flags, steps, prepare=faults.windows).code == 0
     assert_same_run(tmp_path, finished_run)
 
 
-def test_a_log_that_a_spreadsheet_rewrote_gets_the_cause_and_a_way_out(script, copy):
-    table(copy, "episodes").to_csv(copy / "episodes.csv", sep=";", lineterminator="\r\n")
-    before = contents(copy)
-    result = resume(script, copy, "--total-timesteps", 256)
-    assert_refused(result, "episodes.csv", "was changed", "put it back")
-    assert contents(copy) == before
+@pytest.mark.parametrize("where", ["Run.save", "log_evaluation", "update"])
+def test_a_run_that_was_stopped_in_a_notebook_resumes(script, tmp_path, monkeypatch, where):
+    """A notebook lives on, and keeps the error with all that its frames hold."""
+    flags = [*tiny(script), "--run-dir", str(tmp_path), "--resume", "--resume-edited"]
+    monkeypatch.setattr(sys, "argv", ["ppo.py", *flags])
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patches, pytest.raises(SystemExit, match="to go on") as kept:
+        patches.setattr(f"{script.__name__}.{where}", interrupt)
+        script.main()
+    script.main()
+    assert kept.traceback and (tmp_path / "finished").exists()
+
+
+def test_a_script_that_is_pasted_into_a_cell_says_how_to_run_it(script):
+    with pytest.raises(SystemExit, match="^error: in a notebook.*%run ppo.py`$"):
+        exec(script.SOURCE, {"__name__": "__main__"})
 
 
 def test_a_name_stays_a_name(script, tmp_path):

@@ -97,6 +97,6 @@ def test_networks_and_loss_stay_on_their_device(script, features, monkeypatch):
     agent = script.Agent(args).to("meta")
     batch = random_batch(script, random_views(script, observe_mission=True))
     loss, stats = script.ppo_loss(
-        args, agent, script.Batch(*(column.to("meta") for column in batch))
+        args, agent, script.Rollout(*(column.to("meta") for column in batch))
     )
     assert all(tensor.is_meta for tensor in [loss, *stats.values(), *gradients(loss, agent)])

@@ -3,9 +3,7 @@
 import hashlib
 import os
 import shutil
-import sys
 import zipfile
-from functools import partial
 
 import pytest
 
@@ -18,6 +16,7 @@ from harness import (
     assert_same_run,
     config,
     contents,
+    edited,
     resume,
     run,
     table,
@@ -26,7 +25,6 @@ from madeup import edit_config, report
 from own_project import FLAGS, SECRET, final_return, write_project
 
 SCRIPT = ROOT / "ppo_cnn_task.py"
-REGISTER = "import gymnasium\ngymnasium.register('Own-v0', 'minigrid.envs:EmptyEnv')"
 EVALUATE = ROOT / "tools" / "evaluate.py"
 
 
@@ -39,10 +37,6 @@ def train(home, name, *flags, script=SCRIPT, **options):
     result = run(script, *FLAGS, "--run-dir", f"runs/{name}", *flags, cwd=home, **options)
     assert result.code == 0 or options, result.err
     return home / "runs" / str(name)
-
-
-def install(site, _script):
-    sys.path.append(str(site))
 
 
 def arms(home):
@@ -72,9 +66,7 @@ def test_neither_a_run_nor_a_zip_gives_away_a_file_and_a_zip_names_no_path(home)
     assert len(analyze.load(home / "runs.zip")) == 2
 
 
-@pytest.mark.parametrize(
-    ("name", "text"), [("levels/a.txt", "2"), ("levels/c.txt", "3"), ("rooms.py", "# more")]
-)
+@pytest.mark.parametrize(("name", "text"), [("levels/a.txt", "2"), ("levels/c.txt", "3")])
 def test_arms_between_which_the_task_changed_get_no_verdict(home, name, text):
     train(home, "1", "--exp-name", "before")
     (home / "lab" / name).touch()
@@ -107,15 +99,30 @@ def test_a_mapped_file_is_not_read(home):
     assert (train(home, "run") / "finished").exists()
 
 
-def test_an_installed_module_counts_if_an_id_names_it(home):
-    site = home / "envs" / "site-packages"
-    site.mkdir(parents=True)
-    prints = []
-    for number in range(2):
-        (site / "envs.py").write_text(REGISTER + "\n" * number)
-        folder = train(home, number, "--env-ids", "envs:Own-v0", prepare=partial(install, site))
-        prints.append(config(folder)["fingerprint"]["envs:Own-v0"])
-    assert prints[0] != prints[1]
+def test_a_module_counts_however_late_it_is_imported(home):
+    mark = "    # EDIT: what must be kept"
+    mine = edited("ppo_cnn_task", home / "mine.py", (mark, f"    if phase: import late\n{mark}"))
+    for seed, text in enumerate(["A = 1", "A = 1", "A = 2"], 1):
+        (home / "late.py").write_text(text)
+        train(home, seed, "--env-ids", "MiniGrid-Empty-5x5-v0", "--seed", seed, script=mine)
+    assert arms(home) == [[1, 2], [3]]
+
+
+def test_a_run_that_went_on_with_another_module_is_of_neither_version(home):
+    prints = [config(train(home, "old"))["fingerprint"]["modules"]]
+    cut = train(home, "cut", prepare=at("update", 2, kill))
+    change(home / "lab" / "settings.py")
+    assert resume(SCRIPT, cut, "--resume-edited", cwd=home).code == 0
+    prints += [config(x)["fingerprint"]["modules"] for x in (cut, train(home, "new"))]
+    assert len(set(prints)) == 3
+
+
+def test_an_older_fingerprint_of_the_same_task_still_gets_a_verdict(home):
+    """It had a digest of the task's classes after that of its behaviour."""
+    old = train(home, "1", "--exp-name", "before")
+    edit_config(old, fingerprint={k: x + "01234567" for k, x in config(old)["fingerprint"].items()})
+    train(home, "2", "--exp-name", "after")
+    assert report(home / "runs").comparisons["primary"].any()
 
 
 def test_a_module_may_hold_state_so_its_run_resumes_only_when_told(home):

@@ -113,7 +113,7 @@ def test_a_metrics_file_of_the_users_own_is_left_alone(domain_script, tmp_path):
     """The release that wrote this folder had no such log."""
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     (tmp_path / "metrics.csv").write_text("step,name,value\n1,mine,2\n")
-    result = resume(domain_script, tmp_path, "--total-timesteps", 768)
+    result = resume(domain_script, tmp_path, "--total-timesteps", 768, "--resume-edited")
     assert_refused(result, "your own", "metrics.csv")
     assert (tmp_path / "metrics.csv").read_text() == "step,name,value\n1,mine,2\n"
 

@@ -27,7 +27,9 @@ from harness import (
 
 SCRIPTS = ["ppo_gnn_domain"]
 KILLS = {
-    "before the config": at("os.renames", 1, kill),
+    "before the config": at("Run.write_config", 1, kill),
+    "before the first checkpoint": faults.before_a_move(0, kill),
+    "between the logs and the checkpoint": faults.before_a_move(2, kill),
     "before the first evaluation": at("log_evaluation", 1, kill),
     "in the first phase": at("update", 2, kill),
     "in a rollout": at("gae", 4, kill),
@@ -61,7 +63,7 @@ def test_a_write_that_is_torn_at_any_place_costs_no_more_than_a_phase(tmp_path):
     flags = [*tiny(script), "--total-timesteps", 64, "--view-size", 3, "--eval-episodes", 1]
     assert resume(script, tmp_path / "whole", *flags).code == 0
     for call in itertools.count(1):
-        fault = at("Run.opened", call, faults.half_a_write)
+        fault = faults.half_a_write(call)
         if resume(script, tmp_path / str(call), *flags, prepare=fault).code == 0:
             break
         assert resume(script, tmp_path / str(call), *flags).code == 0
@@ -129,13 +131,17 @@ DAMAGE = {
         lambda data: data[:1000],
         "checkpoint.pt is missing or damaged",
     ),
-    "cut config": ("config.json", lambda data: data[:100], "config.json is missing, damaged"),
+    "cut config": ("config.json", lambda data: data[:100], "config.json is missing or damaged"),
     "newer format": (
         "config.json",
         lambda data: data.replace(b'"format": 1', b'"format": 2'),
-        "script or format",
+        "newer format",
     ),
-    "sibling": ("config.json", lambda data: data.replace(b'nn",', b'",'), "another script"),
+    "sibling": (
+        "config.json",
+        lambda data: data.replace(b'"env_id"', b'"env_ids"'),
+        "another script",
+    ),
     "cut log": ("episodes.csv", lambda data: data[:-9], "episodes.csv was changed"),
     "lost checkpoint": ("checkpoint.pt", None, "checkpoint.pt"),
     "lost episodes": ("episodes.csv", None, "episodes.csv was changed, cut or removed"),

@@ -14,11 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ppo_gnn_domain
 from harness import (
     FORMAT_1,
+    assert_refused,
     assert_same_run,
     config,
     on_all_four,
     resume,
-    run,
     scalars,
     table,
     train,
@@ -96,7 +96,8 @@ def test_a_format_1_run_is_analysed_and_extended(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "runs" / "old")
     scores = report(tmp_path / "runs").scores.set_index("metric")["value"]
     assert scores["final_return"] == pytest.approx(table(FORMAT_1, "evals")["return"].iloc[-3])
-    assert run(ppo_gnn_domain, "--resume", "--run-dir", folder, "--total-timesteps", 768).code == 0
+    assert_refused(resume(ppo_gnn_domain, folder, "--total-timesteps", 768), "--resume-edited")
+    assert resume(ppo_gnn_domain, folder, *EDITED, 768).code == 0
     assert (
         (folder / "episodes.csv").read_bytes().startswith((FORMAT_1 / "episodes.csv").read_bytes())
     )

@@ -29,6 +29,9 @@ SHARED = [
     *["--phase-steps 7", "--resume", "--num-envs 131072", "--clip-coef 1e39"],
     *["--view-size 6", "--view-size 1", "--view-size 33", "--norm-adv-eps 0"],
     "--eval-env-ids MiniGrid-Empty-8x8-v0",
+    "--eval-episodes 1000000000",
+    "--num-envs 2000 --num-steps 100000",
+    "--num-minibatches 1 --num-envs 1000 --num-steps 1000",
     "--num-minibatches 8 --num-envs 1 --num-steps 9",
 ]
 DOMAIN = [

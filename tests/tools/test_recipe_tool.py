@@ -1,23 +1,16 @@
 """tools/recipe.py makes variants, follows the scripts, and loses nothing."""
 
 import ast
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import recipe
-import release_recipes
 from harness import ROOT, assert_refused, load, resume, train
-from variants.stamp import STAMP, label_of, stamped
+from variants.stamp import stamped
 
 SCRIPT = ROOT / "ppo_gnn_task.py"
-
-
-def release_of(source):
-    label = STAMP.search(source)[1]
-    return label if source == stamped(source, label) else None
 
 
 @pytest.fixture
@@ -79,7 +72,8 @@ def test_refresh_follows_a_script_that_has_moved(command):
     command("refresh", "ewc")
     assert stamped(recipe.apply("ewc", moved)) == expected
 
-    moved.write_text(moved.read_text().replace("EDIT: a flag", "EDIT: an option"))  # by a change
+    gone = moved.read_text().replace("EDIT: an extra loss", "").replace("loss, stats\n", "0\n")
+    moved.write_text(gone)
     with pytest.raises(SystemExit, match="does not fit"):
         command("refresh", "ewc")
 
@@ -106,9 +100,7 @@ def test_recipes_combine_in_any_order(command):
     command("make", "replay+ewc", "ppo_gnn_task.py")
     text = Path("ppo_gnn_task_replay_ewc.py").read_text()
     assert "def consolidate" in text and "def cloning_loss" in text
-    assert text == recipe.apply("ewc+replay", SCRIPT) and re.fullmatch(
-        r"ewc@\w+\+replay", release_of(text)
-    )
+    assert text == recipe.apply("ewc+replay", SCRIPT) == stamped(text)
 
 
 def test_a_diff_that_has_only_moved_stays_as_it_is(command):
@@ -118,16 +110,6 @@ def test_a_diff_that_has_only_moved_stays_as_it_is(command):
     assert Path("ewc.diff").read_text() == before
 
 
-def test_only_a_recipe_as_released_gives_a_released_variant(command, monkeypatch):
-    assert all(label_of({name: x.read_text()}) for name, x in recipe.RECIPES.items())
-    Path("mine.diff").write_text(re.sub("Released: .*", "", Path("ewc.diff").read_text()))
-    monkeypatch.setitem(recipe.RECIPES, "mine", Path("mine.diff"))
-    assert release_of(recipe.apply("mine", SCRIPT)) is None
-    assert release_of(recipe.apply("mine+replay", SCRIPT)) is None
-    Path("ewc.diff").write_text(Path("ewc.diff").read_text().replace("0.5 *", "0.4 *"))
-    assert release_of(recipe.apply("ewc", SCRIPT)) is None
-
-
 def test_a_run_neither_opens_nor_resumes_in_a_recipe_with_other_arithmetic(
     make, tmp_path, monkeypatch
 ):
@@ -135,11 +117,9 @@ def test_a_run_neither_opens_nor_resumes_in_a_recipe_with_other_arithmetic(
     changed = recipe.RECIPES["cells"].read_text().replace("* args.positions", "* 2")
     monkeypatch.setitem(recipe.RECIPES, "cells", tmp_path / "cells.diff")
     recipe.RECIPES["cells"].write_text(changed)
-    monkeypatch.setattr("sys.argv", ["release_recipes.py", "cells"])
-    release_recipes.main()
 
     variant = make("cells", "ppo_gnn_task")
-    assert variant.IS_RELEASED
+    assert not variant.IS_EDITED
     assert_refused(resume(variant, tmp_path / "run", "--total-timesteps", 256), "--resume-edited")
     with pytest.raises(SystemExit, match="other code trained"):
         variant.load_agent(tmp_path / "run")
@@ -156,9 +136,9 @@ def test_a_bundle_is_its_recipes_and_combines_like_one(command, make):
     command("make", "solver+replay", SCRIPT, "--without", "idle_mask")
     variant = load(Path("ppo_gnn_task_solver_replay_no_idle_mask.py").resolve())
     assert variant.Wins and variant.cloning_loss and not hasattr(variant, "IdleMask")
-    assert variant.IS_RELEASED and variant.Args.learning_rate == 1e-3
+    assert not variant.IS_EDITED and variant.Args.learning_rate == 1e-3
     for words in "Self-imitation: do again", "Oh et al. 2018", "Replay: keep doing", "Rolnick":
-        assert words in " ".join(variant.__doc__.split())
+        assert words in Path(variant.__file__).read_text().replace("\n# ", " ")
     assert "recipe.py" not in variant.__doc__ and "Includes" not in variant.__doc__
     with pytest.raises(SystemExit, match="--without ewc is not among"):
         command("make", "solver", SCRIPT, "--without", "ewc")
@@ -192,7 +172,8 @@ def test_notes_stay_text_in_the_docstring(command):
 
 def test_a_variant_of_an_edited_copy_stays_edited(tmp_path):
     (tmp_path / "mine.py").write_text(SCRIPT.read_text() + "# mine\n")
-    assert release_of(recipe.apply("ewc", tmp_path / "mine.py")) is None
+    variant = recipe.apply("ewc", tmp_path / "mine.py")
+    assert variant != stamped(variant)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from harness import ROOT, load
 from studies import STAND_IN, finished, launcher, starts
 from sweep import launch, suites
 
+EDITED = STAND_IN.replace("sha256}", 'sha256, "edited": True}')
 TYRO = """
 import tyro
 def main(gamma: float = 0.9): ...
@@ -26,7 +27,7 @@ tyro.cli(main, args={})
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
-    return launcher(tmp_path, monkeypatch)
+    return launcher(tmp_path, monkeypatch, resumes=True)
 
 
 @pytest.fixture
@@ -278,6 +279,7 @@ def test_bad_input(command, capsys, line, cause):
 
 
 def test_ctrl_c_leaves_no_process_behind(command):
+    Path("mine.py").write_text(EDITED.replace("time.sleep(300)", "print('hung'); time.sleep(300)"))
     flags = "--script mine.py --seeds 1-3 --workers 2 -- --hang".split()
     process = subprocess.Popen(
         [sys.executable, ROOT / "tools" / "reproduce.py", *flags],
@@ -285,12 +287,18 @@ def test_ctrl_c_leaves_no_process_behind(command):
         # a background job inherits "ignore"
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while process.poll() is None and sum(map(len, starts().values())) < 2:
+    while (
+        process.poll() is None and sum("hung" in x.read_text() for x in Path().rglob("*.log")) < 2
+    ):
         time.sleep(0.1)
     process.send_signal(signal.SIGINT)
 
     printed = process.communicate(timeout=60)[1]
     assert process.returncode and b"stopped" in printed and b"Traceback" not in printed
+    assert (
+        b"with --resume" in printed
+        and b"2 of them have edited code, and will start again" in printed
+    )
     assert len(starts()) == 2
     for lines in starts().values():
         with pytest.raises(ProcessLookupError):
@@ -349,9 +357,7 @@ def test_reused_runs_are_counted(command, capsys):
 
 @pytest.mark.parametrize("trust", ["", "--resume-edited", "-- --resume-edited"])
 def test_an_edited_copys_run_starts_afresh_unless_it_is_trusted(command, trust):
-    Path("mine.py").write_text(
-        STAND_IN.replace("sha256}", 'sha256, "release": "edited"}') + "# resume_edited"
-    )
+    Path("mine.py").write_text(EDITED)
     Path("fail-1").touch()
     command("--script mine.py --seeds 1")
     Path("fail-1").unlink()
@@ -360,3 +366,18 @@ def test_an_edited_copys_run_starts_afresh_unless_it_is_trusted(command, trust):
         [False, True] if trust else [False]
     )
     assert len(list(Path("runs/mine").glob("interrupted/*/checkpoint.pt"))) == (0 if trust else 1)
+
+
+def test_only_slurms_own_restarts_are_limited(command, monkeypatch):
+    Path("mine.py").write_text(EDITED)
+    Path("fail-1").touch()
+    for _ in range(6):
+        command("--script mine.py --seeds 1")
+    assert len(list(Path("runs/mine/interrupted").iterdir())) == 5
+
+    (folder,) = Path("runs/mine").glob("mine__*")
+    for restarts in "3", "4":
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+        with pytest.raises(RuntimeError):
+            launch.Job(Path("mine.py"), ["--seed", "1"], folder)()
+        assert len(list(Path("runs/mine/interrupted").iterdir())) == 6

@@ -31,7 +31,7 @@ shutil.copytree({str(ROOT / "tests" / "fixtures" / "format1")!r}, sys.argv[-2])
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
-    return launcher(tmp_path, monkeypatch)
+    return launcher(tmp_path, monkeypatch, resumes=True)
 
 
 @pytest.fixture

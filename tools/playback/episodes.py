@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from minigrid.minigrid_env import MiniGridEnv
 
 from playback.film import Moment, map_panel, packed
 
@@ -28,10 +29,11 @@ class Outcome(gym.Wrapper):
 
     def film(self, view: np.ndarray) -> None:
         if self.is_filmed:
-            world = packed(
-                self.get_wrapper_attr("get_frame")(), list(map(map_panel, self.mappers()))
-            )
-            self.moments.append(Moment(world, self.mission, view.copy(), None, 0.0, -1))
+            is_minigrid = isinstance(self.unwrapped, MiniGridEnv)
+            frame: Any = self.get_wrapper_attr("get_frame")() if is_minigrid else self.render()
+            world = packed(frame, list(map(map_panel, self.mappers())))
+            shown = view.copy() if is_minigrid else None
+            self.moments.append(Moment(world, self.mission, shown, None, 0.0, -1))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self.layout = seed if self.layout is None else self.layout
@@ -69,10 +71,14 @@ def play(
     outcomes = [Outcome(env, layouts[i], i in filmed) for i, env in enumerate(envs)]
 
     def note(_agent: Any, _views: Any, outputs: Any) -> None:
-        for i in [i for i in filmed if not hasattr(outcomes[i], "total")]:
-            policy = outputs[0][i].softmax(0).cpu().numpy()
-            moments = outcomes[i].moments
-            moments[-1] = moments[-1]._replace(policy=policy, value=float(outputs[1][i]))
+        live = [x for x in outcomes if not hasattr(x, "total")]
+        rows = live if len(outputs[0]) == len(live) else outcomes  # older scripts pass them all
+        for outcome, logits, value in zip(rows, *outputs[:2], strict=True):
+            if outcome.is_filmed and outcome in live:
+                policy = logits.softmax(0).cpu().numpy()
+                outcome.moments[-1] = outcome.moments[-1]._replace(
+                    policy=policy, value=float(value)
+                )
 
     with agent.register_forward_hook(note, prepend=True):  # before --greedy changes the logits
         script.play(agent, outcomes, flags.seed)

@@ -21,7 +21,7 @@ STRONGEST = 8  # edges that are drawn
 class Moment(NamedTuple):
     world: bytes  # a PNG file, since a long episode's pictures would fill the memory
     mission: str
-    view: np.ndarray
+    view: Any  # None for a game that is not built on MiniGrid
     policy: np.ndarray | None  # None after the last step
     value: float
     action: int
@@ -114,7 +114,7 @@ def policy_panel(moment: Moment, caption: str) -> Image.Image:
         return panel
 
     pen.text((8, 24), f"value {moment.value:.2f}", "black")
-    is_minigrids = len(moment.policy) <= len(Actions)
+    is_minigrids = moment.view is not None and len(moment.policy) <= len(Actions)
     height = min(28, (SIDE - 56) / len(moment.policy))
     for action, chance in enumerate(moment.policy):
         top = 52 + action * height
@@ -127,15 +127,15 @@ def policy_panel(moment: Moment, caption: str) -> Image.Image:
 
 def frames(moments: list[Moment], result: str, graphs: list[Graph]) -> Iterator[Image.Image]:
     for step, moment in enumerate(moments):
-        shown = view_panel(moment.view)
+        shown = [] if moment.view is None else [view_panel(moment.view)]
         if graphs:
-            draw_graph(shown, graphs[step], len(moment.view))
+            draw_graph(shown[0], graphs[step], len(moment.view))
         policy = policy_panel(moment, f"step {step} of {len(moments) - 1}: {result}")
         world = Image.open(io.BytesIO(moment.world))
-        panels = np.hstack([np.asarray(panel) for panel in (world, shown, policy)])
+        panels = np.hstack([np.asarray(panel) for panel in (world, *shown, policy)])
         frame = Image.new("RGB", (panels.shape[1], SIDE + 32), "white")
         frame.paste(Image.fromarray(panels))
-        mission = textwrap.fill(f"Mission: {moment.mission}", frame.width // 6)
+        mission = textwrap.fill(moment.mission and f"Mission: {moment.mission}", frame.width // 6)
         ImageDraw.Draw(frame).text((8, SIDE + 3), mission, "black")
         yield frame
 

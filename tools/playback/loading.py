@@ -22,8 +22,7 @@ def script_of(folder: Path, config: dict[str, Any], checkpoint: dict[str, Any]) 
     copies = [folder / config["script"], *sorted(folder.glob("edit_*.py"))]
     code = checkpoint.get("code", config.get("edits") or [config["script_sha256"]])
     texts = {path: path.read_text("utf-8-sig").encode() for path in copies}
-    found = [path for path, text in texts.items() if hashlib.sha256(text).hexdigest() in code]
-    scripts = [path for path in found if b"def load_agent" in texts[path]]
+    scripts = [path for path, text in texts.items() if hashlib.sha256(text).hexdigest() in code]
     if not scripts and "code" not in checkpoint:
         return copies[0]
     require(
@@ -76,9 +75,11 @@ def load(folder: Path, name: str, own_script: Path | None, check: bool) -> tuple
     home = go_home(folder, config)
     knows_home = config.keys() & {"program", "import_path"} and not own_script
     script = import_script(path, home if knows_home else None)
+    require(hasattr(script, "load_agent"), f"{path} is no training script. Name one with --script")
     options = {"check": check and "outputs" in checkpoint} if "code" in checkpoint else {}
     agent = script.load_agent(folder, name, **options)
-    agent.args = script.Args(**script.read_config(folder)["args"])
+    if not hasattr(agent, "args"):  # the first release's has none
+        agent.args = script.Args(**script.read_config(folder)["args"])
     if config["device"] == "cuda" and torch.cuda.is_available():
         agent.to("cuda")
     if check and "fingerprint" in config and not config.get("edits"):

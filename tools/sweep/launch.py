@@ -1,6 +1,7 @@
 """Run a list of training jobs to their end, on this machine or as a Slurm job array."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -21,7 +22,7 @@ EXIT = "==== exit status: "
 # A log is up to date, and in UTF-8 whatever the locale. A set of strings has one order.
 VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 VARIABLES["PYTHONHASHSEED"] = "0"
-FRESH_STARTS = 3  # or a run that is longer than a Slurm job would start again for ever
+SLURM_RESTARTS = 3  # or a run that is longer than a Slurm job would start afresh for ever
 SQUEUE_TRIES = 60  # five minutes
 # Runs a snapshot as if it lay where the original does, so that it finds the modules and data there.
 RUNNER = """import os, sys
@@ -43,13 +44,16 @@ class Job:
     flags: list[str]
     run_dir: Path
     original: Path | None = None  # of which `script` is a snapshot
+    is_trusted: bool = False  # whether edited code may go on from its checkpoint
     is_fresh: bool = False  # whether this attempt began at step 0
+    restarts: int = 0  # by Slurm
 
     @property
     def command(self) -> list[str]:
         """The same command starts the run and resumes it."""
+        trust = ["--resume-edited"] if self.is_trusted and self.needs_trust else []
         where = ["--run-dir", str(self.run_dir), "--resume"]
-        return [sys.executable, str(self.script), *self.flags, *where]
+        return [sys.executable, str(self.script), *self.flags, *trust, *where]
 
     @property
     def runner_command(self) -> list[str]:
@@ -65,12 +69,18 @@ class Job:
             return {}
 
     @property
-    def is_resumable(self) -> bool:
+    def has_trained(self) -> bool:
+        return self.finished or self.config.get("step", 0) > 0
+
+    @property
+    def needs_trust(self) -> bool:
         """An edited script, or a module of the user's, may hold state that a checkpoint lacks."""
-        marks = self.config.get("fingerprint", {})
-        has_modules = marks.get("modules") or ":" in "".join(marks)
-        is_edited = self.config.get("release") == "edited"
-        return "--resume-edited" in self.flags or not (is_edited or has_modules)
+        config = self.config
+        return bool(config.get("edited") or config.get("fingerprint", {}).get("modules"))
+
+    @property
+    def starts_afresh(self) -> bool:
+        return self.has_trained and not self.finished and self.needs_trust and not self.is_trusted
 
     @property
     def log(self) -> Path:
@@ -86,21 +96,20 @@ class Job:
 
     def set_aside(self) -> None:
         """Make room for a fresh start. A run that is alive stays, and refuses a second writer."""
-        names = [f"{self.run_dir.name}-{number + 1}" for number in range(FRESH_STARTS)]
-        places = [self.run_dir.parent / "interrupted" / name for name in names]
-        if free := [place for place in places if not place.exists()]:
-            try:
-                filelock.FileLock(self.run_dir / ".lock", blocking=False).acquire().lock.release()
-            except filelock.Timeout:
-                return
-            free[0].parent.mkdir(exist_ok=True)
-            self.run_dir.rename(free[0])
-            self.note(f"edited code starts afresh; the interrupted run is now {free[0]}")
+        try:
+            with filelock.FileLock(self.run_dir / ".lock", blocking=False):
+                shelf = self.run_dir.parent / "interrupted"
+        except filelock.Timeout:
+            return
+        places = (shelf / f"{self.run_dir.name}-{number}" for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        os.renames(self.run_dir, place)
+        self.note(f"edited code starts afresh; the interrupted run is now {place}")
 
     def start(self, **variables: str) -> subprocess.Popen:
-        if not (self.is_resumable or self.finished) and (self.run_dir / "checkpoint.pt").exists():
+        if self.starts_afresh and self.restarts <= SLURM_RESTARTS:
             self.set_aside()
-        self.is_fresh = not (self.run_dir / "checkpoint.pt").exists()
+        self.is_fresh = not self.has_trained
         self.note(ATTEMPT + shlex.join(self.command))
         with open(self.log, "ab") as log:
             return subprocess.Popen(
@@ -124,6 +133,7 @@ class Job:
 
     def __call__(self) -> None:
         """What a Slurm task does."""
+        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         if self.status(self.start().wait):
             raise RuntimeError(f"the run failed; see {self.log}")
 

@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import recipe
-from sweep import reuse
 from sweep.entry import Entry
 from sweep.grid import combinations
 from sweep.launch import Job
-from variants.stamp import is_plain
 
 
 class Plan(NamedTuple):
     jobs: list[Job]
     snapshots: dict[Path, bytes]  # the content of each script that the jobs run
-    own_arms: list[list[Job]]  # those in which the user's code takes part
+    own: list[Job]  # those in which the user's code takes part, and may have changed unseen
 
 
 class Variant(NamedTuple):
@@ -33,10 +31,17 @@ class Variant(NamedTuple):
 
     @property
     def is_own(self) -> bool:
-        """Whether a script with a fingerprint is the user's, or may import a module of theirs."""
-        text = self.source.decode("utf-8-sig", "replace")
-        is_edited = self.original is not None and not is_plain(text)
-        return "\ndef fingerprint(" in text and (is_edited or ":" in "".join(self.flags))
+        """Whether it has the user's script, or an environment from a module."""
+        names = ["--env-id", "--env-ids", "--eval-env-ids"]
+        return self.original is not None or any(":" in x for x in values_of(names, self.flags))
+
+
+def values_of(names: list[str], flags: list[str]) -> list[str]:
+    """What a script's command line gives to these flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    spellings = {*names, *("--" + name[2:].replace("-", "_") for name in names)}
+    parser.add_argument(*spellings, dest="values", nargs="*", action="extend", default=[])
+    return parser.parse_known_args(flags)[0].values
 
 
 def digest(*parts: object) -> str:
@@ -70,22 +75,19 @@ def sweep_variants(args: argparse.Namespace) -> Iterator[Variant]:
 
 def first_weights(flags: list[str], seed: int) -> list[str]:
     """A hash of the checkpoint that --init-from names, if it names one."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--init-from", "--init_from", default="")
-    folder = parser.parse_known_args(flags)[0].init_from.replace("{seed}", str(seed))
+    folder = "".join(values_of(["--init-from"], flags)[-1:]).replace("{seed}", str(seed))
     path = Path(os.path.expanduser(folder), "checkpoint.pt")
     return [hashlib.sha256(path.read_bytes()).hexdigest()] if folder and path.exists() else []
 
 
-def jobs_of(args: argparse.Namespace, variant: Variant, fingerprint: str) -> Iterator[Job]:
-    """One for each seed, in a folder that is named by all that its result depends on."""
+def jobs_of(args: argparse.Namespace, variant: Variant) -> Iterator[Job]:
+    """One for each seed, in a folder that is named by its script, its flags and its weights."""
     script = args.out / "scripts" / digest(variant.source) / variant.file_name
-    trust = ["--resume-edited"] * (args.resume_edited and b"resume_edited" in variant.source)
     for seed in args.seeds:
-        parts = [variant.source, variant.flags, *filter(None, [fingerprint])]
-        mark = digest(*parts, *first_weights(variant.flags, seed))
+        mark = digest(variant.source, variant.flags, *first_weights(variant.flags, seed))
         run_dir = args.out / f"{variant.name}__{mark}__{seed}"
-        yield Job(script, [*variant.flags, "--seed", str(seed), *trust], run_dir, variant.original)
+        flags = [*variant.flags, "--seed", str(seed)]
+        yield Job(script, flags, run_dir, variant.original, is_trusted=args.resume_edited)
 
 
 def make_plan(args: argparse.Namespace, root: Path) -> Plan:
@@ -94,14 +96,11 @@ def make_plan(args: argparse.Namespace, root: Path) -> Plan:
         for encoder in entry.encoders:
             variants += suite_variants(args, entry, root / f"ppo_{encoder}_{entry.experiment}.py")
 
-    own = [variant for variant in variants if variant.is_own]
-    asked = [(x.original or root / x.file_name, x.source, x.flags) for x in own]
-    prints = iter(reuse.fingerprints(asked))
-    arms = [list(jobs_of(args, x, next(prints) if x.is_own else "")) for x in variants]
+    arms = [list(jobs_of(args, variant)) for variant in variants]
     by_seed = [job for same in zip(*arms, strict=True) for job in same]  # a part is a small study
     pairs = list(zip(variants, arms, strict=True))
     snapshots = {jobs[0].script: variant.source for variant, jobs in pairs}
-    return Plan(by_seed, snapshots, [jobs for variant, jobs in pairs if variant.is_own])
+    return Plan(by_seed, snapshots, [job for x, jobs in pairs if x.is_own for job in jobs])
 
 
 def write_snapshots(snapshots: dict[Path, bytes]) -> None:

@@ -24,11 +24,16 @@ def last_step(log: Path) -> int:
     return int(steps[-1]) if steps else 0
 
 
+BUDGETS: dict[Path, int] = {}  # on Windows a run cannot replace its config.json while it is read
+
+
 def budget(job: Job) -> int | None:
     """From its config.json, or from its flags if it has not begun."""
-    saved = job.config.get("args", {}).get("total_timesteps")
+    folder = job.run_dir.absolute()
+    if folder not in BUDGETS and (saved := job.config.get("args", {}).get("total_timesteps")):
+        BUDGETS[folder] = saved
     asked = re.findall(r"--total[-_]timesteps[ =](\d[\d_]*)", " ".join(job.flags))
-    return saved or (int(asked[-1]) if asked else None)
+    return BUDGETS.get(folder) or (int(asked[-1]) if asked else None)
 
 
 def steps_of(jobs: list[Job]) -> tuple[int, int]:

@@ -80,10 +80,18 @@ METHODS = {  # a recipe's flag, the values that were tried, and the best of them
     "reservoir": Method("--reservoir-coef", (0.1, 1, 10), 1),
 }
 SEQUENCE_AGENT = "objects+count_bonus+fast_walls"
+SMALL_RESERVOIR = "--reservoir-size 4000"  # both tiers tuned it at this size
+UNTUNED = {"reservoir": SMALL_RESERVOIR, "packnet": "--packnet-at 0.75"}
+
+
+def sequence_arm(name: str) -> Arm:
+    return Arm(f"{SEQUENCE_AGENT}+{name}", UNTUNED.get(name, ""))
+
+
 SEQUENCE_ARMS = {
     "fine-tuning": Arm(SEQUENCE_AGENT),
-    **{k: Arm(f"{SEQUENCE_AGENT}+{k}", f"{x.flag} {x.chosen}") for k, x in METHODS.items()},
-    **{name: Arm(f"{SEQUENCE_AGENT}+{name}") for name in ("reset", "task_id", "packnet", "joint")},
+    **{name: sequence_arm(name).given(x.flag, x.chosen) for name, x in METHODS.items()},
+    **{name: sequence_arm(name) for name in ("reset", "task_id", "packnet", "joint")},
 }
 
 # ==== The stream ==================================================================================
@@ -158,7 +166,7 @@ def labels_of(env_ids: tuple[str, ...]) -> dict[str, str]:
 
 def tuning_entry(name: str, value: float) -> Entry:
     label = f"{name}-{value}"
-    arm = Arm(f"{SEQUENCE_AGENT}+{name}", f"{METHODS[name].flag} {value}")
+    arm = sequence_arm(name).given(METHODS[name].flag, value)
     tier = TIERS["sequence"]
     return arm.entry(label, label, tier.schedule.first(tier.tuning_tasks))
 
@@ -166,6 +174,7 @@ def tuning_entry(name: str, value: float) -> Entry:
 def stream_tuning_entry(name: str, value: float) -> Entry:
     label = f"{name}-{value}"
     arm, method = STREAM_METHODS[name]
+    arm = arm._replace(flags=SMALL_RESERVOIR) if name == "reservoir" else arm
     return arm.given(method.flag, value).entry(label, label, TIERS["stream"].schedule)
 
 
