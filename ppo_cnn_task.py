@@ -609,7 +609,7 @@ def has_minigrids_view(world: Any) -> bool:
 @lru_cache(maxsize=4096)
 def cells_in_view(x: int, y: int, direction: int, size: int, width: int, height: int) -> list[int]:
     """Where each cell of the view lies in the grid's list, to which `fast_view` adds two."""
-    dx, dy = DIR_TO_VEC[direction]
+    dx, dy = DIR_TO_VEC[direction].tolist()
     places = []
     for right in range(-(size // 2), size // 2 + 1):
         for ahead in reversed(range(size)):
@@ -618,7 +618,7 @@ def cells_in_view(x: int, y: int, direction: int, size: int, width: int, height:
             if ahead == right == 0:
                 places.append(-1)  # what the agent carries
             elif 0 <= i < width and 0 <= j < height:
-                places.append(int(j * width + i))
+                places.append(j * width + i)
             else:
                 places.append(-2)  # a wall
     return places
@@ -631,7 +631,8 @@ def fast_view(world: Any) -> dict[str, Any]:
         return MiniGridEnv.gen_obs(world)
 
     size = world.agent_view_size
-    places = cells_in_view(*world.agent_pos, world.agent_dir, size, grid.width, grid.height)
+    x, y = map(int, world.agent_pos)
+    places = cells_in_view(x, y, world.agent_dir, size, grid.width, grid.height)
     cells = [*grid.grid, Wall(), world.carrying]
     empty = (OBJECT_TO_IDX["empty"], 0, 0)
     codes = bytearray()
@@ -809,7 +810,7 @@ def record_videos(args: Args, agent: Agent) -> None:
 # ==== Fingerprint =================================================================================
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"a6c56030"  # of the rest of this file. It no longer fits after an edit
+CHECKSUM = b"8d7432c9"  # of the rest of this file. It no longer fits after an edit
 IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
 
 PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]

@@ -7,6 +7,8 @@ Below its docstring a script is shared code, cut by blocks that run from `# >>> 
 `# <<< encoder`, or the same with `experiment`. Shared code goes to all three siblings, and a block
 to the one with the same encoder or experiment. The docstring is each script's own, and so is the
 checksum, which is renewed. The support may not grow past MOST_TOKENS.
+
+examples/ppo_hierarchical.py gets the same support, with the quicker view of the recipe fast_walls.
 """
 
 import argparse
@@ -22,6 +24,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tools"))
+import recipe  # noqa: E402
 from variants.stamp import stamped  # noqa: E402
 
 SCRIPTS = {
@@ -33,6 +36,7 @@ SCRIPTS = {
     for encoder in ("cnn", "gnn")
     for experiment in ("domain", "task")
 }
+HIERARCHICAL = Path("examples", "ppo_hierarchical.py")
 MOST_TOKENS = 6400  # names, operators, numbers and strings, so joining lines saves none
 SUPPORT = "# The algorithm ends here"
 BLOCK = re.compile(r"^ *# >>> (encoder|experiment)\n.*?^ *# <<< \1\n", re.MULTILINE | re.DOTALL)
@@ -86,6 +90,13 @@ def carried_over(source: Path, target: Path) -> str:
     return stamped(text)
 
 
+def with_support(root: Path) -> str:
+    """The hierarchical agent's own algorithm, and then the scripts' support."""
+    own = (root / HIERARCHICAL).read_text(encoding="utf-8").partition(SUPPORT)[0]
+    support = recipe.apply("fast_walls", root / "ppo_gnn_task.py").partition(SUPPORT)[2]
+    return stamped(own + SUPPORT + support)
+
+
 def drift(root: Path) -> str:
     lines: list[str] = []
     for source, target in itertools.combinations_with_replacement(SCRIPTS, 2):
@@ -98,6 +109,8 @@ def drift(root: Path) -> str:
             tofile=f"as in {source}",
             n=1,
         )
+    if not lines and with_support(root) != (root / HIERARCHICAL).read_text(encoding="utf-8"):
+        lines.append(f"{HIERARCHICAL} has other support, or a checksum that does not fit.\n")
     return "".join(lines)
 
 
@@ -115,6 +128,8 @@ def sync(source: Path) -> None:
         if text != target.read_text(encoding="utf-8"):
             target.write_text(text, encoding="utf-8", newline="\n")
             print(f"updated {target.name}")
+    text = with_support(source.parent)
+    (source.parent / HIERARCHICAL).write_text(text, encoding="utf-8", newline="\n")
 
 
 def main() -> None:

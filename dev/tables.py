@@ -3,7 +3,6 @@
 import math
 from pathlib import Path
 
-import pandas as pd
 from pandas import DataFrame, Series
 
 import analyze
@@ -57,20 +56,6 @@ def parts(results: Path) -> DataFrame:
             own = evals[evals["arm"].str.startswith(f"no-{part} ") & (evals["step"] == steps)]
             returns = own["return"][own["env_id"] == ZOO[label].env_id]
             row[f"{label}, {steps // 1000}k"] = "/".join(returns.map("{:.2f}".format))
-        rows.append(row)
-    return DataFrame(rows)
-
-
-def race(results: Path) -> DataFrame:
-    """A rival that was stopped on some seed gives a lower bound."""
-    rows = []
-    for task, own in pd.read_csv(results / "zoo" / "race.csv").groupby("task", sort=False):
-        rival = own["agent"].iloc[-1]  # the one that went on
-        ours, theirs = (own[own["agent"] == x].set_index("seed") for x in ("solver", rival))
-        ratios = (theirs["seconds"] / ours["seconds"]).map("{:.1f}".format)
-        row = {"Task": task, "Solver": f"{ours['seconds'].median():.0f} s", "Rival": rival}
-        row["Its time"] = f"{theirs['seconds'].median():.0f} s"
-        row["Ratio, by seed"] = " / ".join(ratios.where(theirs["reached"], "over " + ratios))
         rows.append(row)
     return DataFrame(rows)
 
@@ -141,5 +126,5 @@ def tuning_grids(results: Path) -> DataFrame:
     return table.assign(flag=table["flag"].str.removeprefix("--"))
 
 
-TABLES = (zoo, with_map, parts, race, encoders, sequence, stream, stream_tuning)
+TABLES = (zoo, with_map, parts, encoders, sequence, stream, stream_tuning)
 MAKERS = {maker.__name__: maker for maker in TABLES}

@@ -13,8 +13,7 @@ and tools/recipe.py adds further ones.
 It has these recipes:
 - count_bonus: pay the agent for views that are new to its episode, and rare in its life.
 - fast_walls: make the view quickly in worlds whose walls hide things, such as DoorKey.
-- forget_wins: empty the memory of self-imitation at a switch, since otherwise it would be
-  rehearsal.
+- forget_wins: empty the memory of self-imitation at a switch.
   Told: the switches
 - idle_mask: learn which actions do nothing here, and seldom try them.
 - projections: an encoder that asks only in which rows and columns each kind of thing lies.
@@ -195,14 +194,15 @@ def schedule(args: Args) -> tuple[str, ...]:
     return tuple(np.repeat(np.array(args.env_ids)[order], visits[order]).tolist())
 
 
-# Stream: a long run of tasks, each of which comes back in other looks.
-# Each of --env-ids becomes --looks tasks, with @look=0, @look=1 and so on in its id. Look 0 is the
-# original, and the others relabel types and colours at random. The tables and the order of the
-# visits follow from the seed alone. Each phase evaluates the task that it trained. A survey
-# evaluates all the tasks met so far. That is costly, so there are only --surveys of them in a pass
-# through all the tasks.
 class Look(gym.ObservationWrapper):
-    """Shows objects under other labels, and leaves the world as it is."""
+    """Shows objects under other labels, and leaves the world as it is.
+
+    Each of --env-ids becomes --looks tasks, with @look=0, @look=1 and so on in its id. Look 0 is
+    the original, and the others relabel types and colours at random. The tables and the order of
+    the visits follow from the seed alone. Each phase evaluates the task that it trained. A survey
+    evaluates all the tasks met so far. That is costly, so there are only --surveys of them in a
+    pass through all the tasks.
+    """
 
     def __init__(self, env: gym.Env, seed: int) -> None:
         super().__init__(env)
@@ -313,39 +313,17 @@ class GridView(gym.ObservationWrapper):
         return view, reward, terminated, truncated, info
 
 
-# Count bonus: pay the agent for views that are new to its episode, and rare in its life.
-# The first time that an episode meets a view, it earns --bonus-coef / sqrt(n), where n counts the
-# episodes that have met that view. Meeting it again earns nothing. The view at the reset is not yet
-# met, so standing still pays once, at an episode's first step, and never after. Views are counted
-# by their hash, in a table of fixed size. Logged returns stay the environment's own.
-# Source: counts by hashing (Tang et al. 2017), paid once an episode as in NovelD (Zhang et al.
-# 2021).
-class CountBonus(gym.Wrapper):
-    def __init__(self, env: gym.Env, meetings: Array, coef: float) -> None:
-        super().__init__(env)
-        self.meetings = meetings  # shared by all copies
-        self.coef = coef
-        self.met: set[int] = set()  # in this episode
-
-    def step(self, action: int) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
-        view, reward, terminated, truncated, info = super().step(action)
-        slot = zlib.crc32(info.get("real_view", view)[..., :3].tobytes()) % len(self.meetings)
-        if slot not in self.met:
-            self.met.add(slot)
-            self.meetings[slot] += 1
-            reward += self.coef / self.meetings[slot] ** 0.5
-        if terminated or truncated:
-            self.met.clear()
-        return view, reward, terminated, truncated, info
-
-
-# Touch bonus: pay the agent for holding one thing up to another, if it has seldom done so.
-# Most new views are the same room from another side. Progress is mostly a new pair of a carried and
-# a faced cell: a key in hand, then that key at a locked door, then at an open one. The first time
-# that an episode meets a pair, it earns --touch-coef / sqrt(n), where n counts the episodes that
-# have met it.
-# Source: counts by hashing (Tang et al. 2017), here of two cells in place of the whole view.
 class TouchBonus(gym.Wrapper):
+    """Pay the agent for holding one thing up to another, if it has seldom done so.
+
+    Most new views are the same room from another side. Progress is mostly a new pair of a carried
+    and a faced cell: a key in hand, then that key at a locked door, then at an open one. The first
+    time that an episode meets a pair, it earns --touch-coef / sqrt(n), where n counts the episodes
+    that have met it.
+
+    Source: counts by hashing (Tang et al. 2017), here of two cells in place of the whole view.
+    """
+
     def __init__(self, env: gym.Env, touches: Array, coef: float) -> None:
         super().__init__(env)
         self.touches = touches  # shared by all copies
@@ -360,6 +338,36 @@ class TouchBonus(gym.Wrapper):
             self.met.add(slot)
             self.touches[slot] += 1
             reward += self.coef / self.touches[slot] ** 0.5
+        if terminated or truncated:
+            self.met.clear()
+        return view, reward, terminated, truncated, info
+
+
+class CountBonus(gym.Wrapper):
+    """Pay the agent for views that are new to its episode, and rare in its life.
+
+    The first time that an episode meets a view, it earns --bonus-coef / sqrt(n), where n counts the
+    episodes that have met that view. Meeting it again earns nothing. The view at the reset is not
+    yet met, so standing still pays once, at an episode's first step, and never after. Views are
+    counted by their hash, in a table of fixed size. Logged returns stay the environment's own.
+
+    Source: counts by hashing (Tang et al. 2017), paid once an episode as in NovelD (Zhang et al.
+    2021).
+    """
+
+    def __init__(self, env: gym.Env, meetings: Array, coef: float) -> None:
+        super().__init__(env)
+        self.meetings = meetings  # shared by all copies
+        self.coef = coef
+        self.met: set[int] = set()  # in this episode
+
+    def step(self, action: int) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
+        view, reward, terminated, truncated, info = super().step(action)
+        slot = zlib.crc32(info.get("real_view", view)[..., :3].tobytes()) % len(self.meetings)
+        if slot not in self.met:
+            self.met.add(slot)
+            self.meetings[slot] += 1
+            reward += self.coef / self.meetings[slot] ** 0.5
         if terminated or truncated:
             self.met.clear()
         return view, reward, terminated, truncated, info
@@ -427,12 +435,6 @@ def relational_features(kind: Tensor, colour: Tensor, state: Tensor) -> list[Ten
 from torch.nn.functional import one_hot
 
 
-# Projections: an encoder that asks only in which rows and columns each kind of thing lies.
-# Each plane is added up along every row, along every column, and over the left, the right and the
-# whole of the view, and each sum is capped at 1. The cells within two steps of the agent also count
-# one by one. Two linear layers follow. It takes the graph's place and passes no messages, so it is
-# several times cheaper. It knows that a key and something red lie in one column, but not that the
-# key is red.
 def regions(side: int) -> Tensor:
     """(49, regions), with 1 for a region's cells. The carried cell lies in its own alone."""
     x, y = torch.cartesian_prod(torch.arange(side), torch.arange(side)).T
@@ -443,7 +445,14 @@ def regions(side: int) -> Tensor:
 
 
 class Encoder(nn.Module):
-    """What lies in each region of the view, and then two linear layers."""
+    """What lies in each region of the view, and then two linear layers.
+
+    Each plane is added up along every row, along every column, and over the left, the right and the
+    whole of the view, and each sum is capped at 1. The cells within two steps of the agent also
+    count one by one. Two linear layers follow. It takes the graph's place and passes no messages,
+    so it is several times cheaper. It knows that a key and something red lie in one column, but not
+    that the key is red.
+    """
 
     def __init__(self, args: Args, channels: int) -> None:
         super().__init__()
@@ -486,62 +495,19 @@ def head(outputs: int, gain: float) -> nn.Module:
     return nn.Sequential(*hidden, initialise(nn.Linear(64, outputs), gain))
 
 
-# Idle mask: learn which actions do nothing here, and seldom try them.
-# A small network sees two cells, the carried and the faced one, and guesses for each action whether
-# it will change the view. The logits gain log(guess + --mask-floor), so no action is ever
-# forbidden. It knows no rule of MiniGrid: it learns from the agent's own steps. A weak pull on
-# made-up pairs of cells keeps it from ruling out what was never tried. It learns after each update,
-# so the update sees the policy that acted.
-# Source: a network that learns which actions to drop, as in Zahavy et al. 2018. That one is told by
-# its environment which actions failed, and forbids them.
-class IdleMask(nn.Module):
-    def __init__(self, args: Args, actions: int) -> None:
-        super().__init__()
-        self.args = args
-        self.channels = to_planes(torch.zeros(1, 3, 3, 3), args.features).shape[1]  # no mission
-        self.hidden = nn.Linear(2 * self.channels, 64)
-        self.output = nn.Linear(64, actions)
-
-    def forward(self, planes: Tensor) -> Tensor:
-        """(batch, actions): the log-odds that each action changes the view."""
-        cells = planes[:, : self.channels, planes.shape[2] // 2, -2:]  # faced, and carried
-        return 4 * self.output(self.hidden(cells.flatten(1)).relu())  # 4: to learn faster
-
-    @torch.no_grad()
-    def penalties(self, planes: Tensor) -> Tensor:
-        return (self(planes).sigmoid() + self.args.mask_floor).log()
-
-    def learn(self, views: Tensor, actions: Tensor, optimizer: Optimizer) -> None:
-        """From a rollout. A copy's next view lies --num-envs rows on, and a reset is a change."""
-        after = views[self.args.num_envs :]
-        before = views[: len(after)]
-        if not len(after) or not any(x.requires_grad for x in self.parameters()):
-            return
-        changed = (before != after).flatten(1).any(1).float()
-        planes = to_planes(before, self.args.features)
-        others = torch.randperm(len(planes), device=planes.device)
-        made_up = torch.cat([planes[..., :-1], planes[others, ..., -1:]], dim=3)  # another's hands
-
-        for _ in range(8):
-            log_odds = self(planes).gather(1, actions[: len(after), None]).squeeze(1)
-            error = nn.functional.binary_cross_entropy_with_logits(log_odds, changed)
-            doubt = -nn.functional.logsigmoid(self(made_up)).mean()  # the untried may work
-            optimizer.zero_grad()  # so this step moves the mask alone
-            (error + 0.02 * doubt).backward()
-            optimizer.step()
-
-
-# Self-imitation: do again what once paid better than the critic now expects.
-# The agent keeps the newest steps of the episodes that it won, each with its discounted return G.
-# Loops are cut out. A loop ends in the place and with the view of its start, earns nothing, and
-# leaves no door or thing changed. The place is read from the world, in training only. A loop that
-# changes something hidden, such as how much of a mission is done, is cut by mistake. Each minibatch
-# draws some, and with gap = max(G - value, 0) the loss gains -gap x log-probability and a small
-# pull on the value.
-# Source: self-imitation learning (Oh et al. 2018), which keeps every episode whole and draws its
-# steps by their gap.
 class Wins(nn.Module):
-    """The newest steps of episodes that paid, in a ring."""
+    """The newest steps of episodes that paid, in a ring.
+
+    The agent keeps the newest steps of the episodes that it won, each with its discounted return G.
+    Loops are cut out. A loop ends in the place and with the view of its start, earns nothing, and
+    leaves no door or thing changed. The place is read from the world, in training only. A loop that
+    changes something hidden, such as how much of a mission is done, is cut by mistake. Each
+    minibatch draws some, and with gap = max(G - value, 0) the loss gains -gap x log-probability and
+    a small pull on the value.
+
+    Source: self-imitation learning (Oh et al. 2018), which keeps every episode whole and draws its
+    steps by their gap.
+    """
 
     def __init__(self, size: int, env: Any) -> None:
         super().__init__()
@@ -609,6 +575,55 @@ class NoteWins(gym.Wrapper):
                 future = paid + self.gamma * future
                 self.wins.append((seen, taken, future))
         return view, reward, terminated, truncated, info
+
+
+class IdleMask(nn.Module):
+    """Learn which actions do nothing here, and seldom try them.
+
+    A small network sees two cells, the carried and the faced one, and guesses for each action
+    whether it will change the view. The logits gain log(guess + --mask-floor), so no action is ever
+    forbidden. It knows no rule of MiniGrid: it learns from the agent's own steps. A weak pull on
+    made-up pairs of cells keeps it from ruling out what was never tried. It learns after each
+    update, so the update sees the policy that acted.
+
+    Source: a network that learns which actions to drop, as in Zahavy et al. 2018. That one is told
+    by its environment which actions failed, and forbids them.
+    """
+
+    def __init__(self, args: Args, actions: int) -> None:
+        super().__init__()
+        self.args = args
+        self.channels = to_planes(torch.zeros(1, 3, 3, 3), args.features).shape[1]  # no mission
+        self.hidden = nn.Linear(2 * self.channels, 64)
+        self.output = nn.Linear(64, actions)
+
+    def forward(self, planes: Tensor) -> Tensor:
+        """(batch, actions): the log-odds that each action changes the view."""
+        cells = planes[:, : self.channels, planes.shape[2] // 2, -2:]  # faced, and carried
+        return 4 * self.output(self.hidden(cells.flatten(1)).relu())  # 4: to learn faster
+
+    @torch.no_grad()
+    def penalties(self, planes: Tensor) -> Tensor:
+        return (self(planes).sigmoid() + self.args.mask_floor).log()
+
+    def learn(self, views: Tensor, actions: Tensor, optimizer: Optimizer) -> None:
+        """From a rollout. A copy's next view lies --num-envs rows on, and a reset is a change."""
+        after = views[self.args.num_envs :]
+        before = views[: len(after)]
+        if not len(after) or not any(x.requires_grad for x in self.parameters()):
+            return
+        changed = (before != after).flatten(1).any(1).float()
+        planes = to_planes(before, self.args.features)
+        others = torch.randperm(len(planes), device=planes.device)
+        made_up = torch.cat([planes[..., :-1], planes[others, ..., -1:]], dim=3)  # another's hands
+
+        for _ in range(8):
+            log_odds = self(planes).gather(1, actions[: len(after), None]).squeeze(1)
+            error = nn.functional.binary_cross_entropy_with_logits(log_odds, changed)
+            doubt = -nn.functional.logsigmoid(self(made_up)).mean()  # the untried may work
+            optimizer.zero_grad()  # so this step moves the mask alone
+            (error + 0.02 * doubt).backward()
+            optimizer.step()
 
 
 class Agent(nn.Module):
@@ -683,6 +698,7 @@ def collect_rollout(
             views[i], reward, terminated[t, i], truncated, info = env.step(int(actions[t, i]))
             # EDIT: a reward bonus goes here. Logged returns stay the environment's own.
             rewards[t, i] = reward
+            # A bonus that is never negative would pay for staying alive, so its mean is taken off.
             bonus = float(rewards[t, i]) - info["task_reward"]  # all of them, wherever added
             usual_bonus += (bonus - usual_bonus) / 500
             rewards[t, i] -= usual_bonus
@@ -815,6 +831,7 @@ def train_phase(args: Args, agent: Agent, optimizer: Optimizer, run: "Run") -> N
     # EDIT: an action at a switch goes here, if `task_of` this phase and of the last one differ.
     meetings = agent.meetings.cpu().numpy().copy()
     envs = [CountBonus(env, meetings, args.bonus_coef) for env in envs]
+    # At a switch the wins are forgotten, or imitating them would be rehearsal.
     looks_change = 0 <= run.step - getattr(args, "switch_start", 0) < args.phase_steps
     if looks_change or task_of(args, phase) != task_of(args, phase - 1):
         agent.wins.written.zero_()
@@ -900,7 +917,7 @@ def has_minigrids_view(world: Any) -> bool:
 @lru_cache(maxsize=4096)
 def cells_in_view(x: int, y: int, direction: int, size: int, width: int, height: int) -> list[int]:
     """Where each cell of the view lies in the grid's list, to which `fast_view` adds two."""
-    dx, dy = DIR_TO_VEC[direction]
+    dx, dy = DIR_TO_VEC[direction].tolist()
     places = []
     for right in range(-(size // 2), size // 2 + 1):
         for ahead in reversed(range(size)):
@@ -909,48 +926,50 @@ def cells_in_view(x: int, y: int, direction: int, size: int, width: int, height:
             if ahead == right == 0:
                 places.append(-1)  # what the agent carries
             elif 0 <= i < width and 0 <= j < height:
-                places.append(int(j * width + i))
+                places.append(j * width + i)
             else:
                 places.append(-2)  # a wall
     return places
 
 
-# Fast walls: make the view quickly in worlds whose walls hide things, such as DoorKey.
-# The scripts read the view straight from the grid only where walls hide nothing. This does it
-# everywhere, row by row from the agent outwards, and looks only at cells that the light reaches. It
-# gives MiniGrid's own view, bit for bit, so a run is the same with it and without.
+@lru_cache(maxsize=65536)
+def spread_light(lit: frozenset[int], is_clear: tuple[bool, ...]) -> tuple[Any, frozenset[int]]:
+    """The columns of a row that are seen, and those at which the light enters the next row."""
+    seen = list(lit)
+    lit_ahead = set()
+    for column in seen:  # it grows as the light spreads along the row
+        if is_clear[column]:
+            around = {max(column - 1, 0), column, min(column + 1, len(is_clear) - 1)}
+            seen += around.difference(seen)
+            lit_ahead |= around
+    return seen, frozenset(lit_ahead)
+
+
 def walled_view(world: Any) -> dict[str, Any]:
-    """Light passes from a cell that is no obstacle to the two beside it and the three ahead."""
+    """MiniGrid's own view, bit for bit, made row by row from the agent outwards.
+
+    Light passes from a cell that is no obstacle to the two beside it and the three ahead.
+    """
+    grid = world.grid
     size = world.agent_view_size
     x, y = map(int, world.agent_pos)
-    dx, dy = [(1, 0), (0, 1), (-1, 0), (0, -1)][world.agent_dir]
-    grid = world.grid
-    wall = Wall()  # what MiniGrid shows beyond the grid
+    places = cells_in_view(x, y, world.agent_dir, size, grid.width, grid.height)
+    cells = [*grid.grid, Wall(), grid.get(x, y)]
     empty = (OBJECT_TO_IDX["empty"], 0, 0)
 
     codes = bytearray(size * size * 3)  # all unseen
-    lit = {size // 2}  # the columns of a row that the light has reached
-    for ahead in range(size):
-        waiting = list(lit)
-        lit_ahead = set()
-        for column in waiting:  # it grows as the light spreads along the row
-            right = column - size // 2
-            i = x + ahead * dx - right * dy
-            j = y + ahead * dy + right * dx
-            is_inside = 0 <= i < grid.width and 0 <= j < grid.height
-            cell = grid.grid[j * grid.width + i] if is_inside else wall
-            shown = cell if ahead or right else world.carrying
-            start = 3 * (column * size + size - 1 - ahead)
-            codes[start : start + 3] = shown.encode() if shown else empty
-
-            if not cell or cell.see_behind():
-                around = {max(column - 1, 0), column, min(column + 1, size - 1)}
-                waiting += around - lit
-                lit |= around
-                lit_ahead |= around
-        lit = lit_ahead
+    lit = frozenset([size // 2])
+    for j in reversed(range(size)):
+        row = [cells[place] for place in places[j::size]]
+        seen, lit = spread_light(lit, tuple([not cell or cell.see_behind() for cell in row]))
+        for i in seen:
+            start = 3 * (i * size + j)
+            codes[start : start + 3] = row[i].encode() if row[i] else empty
+        if not lit:
+            break
 
     image = np.frombuffer(codes, np.uint8).reshape(size, size, 3)
+    image[size // 2, -1] = world.carrying.encode() if world.carrying else empty
     return {"image": image, "direction": world.agent_dir, "mission": world.mission}
 
 
@@ -963,7 +982,8 @@ def fast_view(world: Any) -> dict[str, Any]:
         return MiniGridEnv.gen_obs(world)
 
     size = world.agent_view_size
-    places = cells_in_view(*world.agent_pos, world.agent_dir, size, grid.width, grid.height)
+    x, y = map(int, world.agent_pos)
+    places = cells_in_view(x, y, world.agent_dir, size, grid.width, grid.height)
     cells = [*grid.grid, Wall(), world.carrying]
     empty = (OBJECT_TO_IDX["empty"], 0, 0)
     codes = bytearray()
@@ -1141,7 +1161,7 @@ def record_videos(args: Args, agent: Agent) -> None:
 # ==== Fingerprint =================================================================================
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"035f8c56"  # of the rest of this file. It no longer fits after an edit
+CHECKSUM = b"9d0d2454"  # of the rest of this file. It no longer fits after an edit
 IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
 
 PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]

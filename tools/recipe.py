@@ -17,16 +17,9 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from variants.merge import Change, Misfit, changes_of, clash, edited, merged, owners_of
-from variants.notes import (
-    directives,
-    explained,
-    header_of,
-    listed,
-    notes_of,
-    recipes_in,
-    with_entries,
-)
+from variants import notes
+from variants.merge import Change, Misfit, applied, changes_of
+from variants.notes import directives, listed
 from variants.stamp import STAMP, stamped
 
 TOOLS = Path(__file__).resolve().parent
@@ -80,7 +73,7 @@ def chosen(recipes: str, without: Collection[str], source: str) -> tuple[dict[st
     names = {*asked, *(part for name in asked for part in included(name))}
     if strangers := set(without) - (names - set(asked)):
         sys.exit(f"error: --without {min(strangers)} is not among what {recipes} includes")
-    present = RECIPES.keys() & recipes_in(source)
+    present = RECIPES.keys() & notes.recipes_in(source)
     diffs = {name: read(RECIPES[name]) for name in sorted(names - set(without) | present)}
 
     left_out = []
@@ -99,18 +92,23 @@ def chosen(recipes: str, without: Collection[str], source: str) -> tuple[dict[st
     return diffs, left_out
 
 
-def on_top_of(present: list[str], name: str) -> list[Change]:
-    """The changes that a recipe still has to make to a script that has the `present` ones."""
-    changes = explained(read(RECIPES[name]))
-    for other in present:
-        for done in explained(read(RECIPES[other])):
-            changes = [x for x in changes if (x.old, x.new) != (done.old, done.new)]
-            for i, change in enumerate(changes):
-                if change.old and change.old == done.old and other in included(name):
-                    changes[i] = change._replace(old=done.new)
-                elif shared := set(change.old) & set(done.old) - {""}:
-                    raise clash(name, other, max(shared, key=len))
-    return changes
+def on_top_of(other: str, name: str, changes: list[Change]) -> list[Change]:
+    """What `name` has to change where `other` has been. A bundle's change wins over its parts'."""
+    done = changes_of(read(RECIPES[other]))
+    rewritten = {x.old[0]: x.new[0] for x in done if len(x.old) == len(x.new) == 1}
+    remaining = []
+    for change in changes:
+        if any((change.old, change.new) == (x.old, x.new) for x in done):
+            continue
+        if shared := set(filter(None, change.old)) & {line for x in done for line in x.old}:
+            if name in included(other):
+                continue
+            if other not in included(name):
+                problem = f"{name} and {other} both rewrite `{max(shared, key=len).strip()}`"
+                raise Misfit(f"{problem}. Choose one, with --without if it is part of another")
+        old, _, above, below = (tuple(rewritten.get(x, x) for x in lines) for lines in change)
+        remaining.append(Change(old, change.new, above, below))
+    return remaining
 
 
 def names_in(source: str) -> Counter[str]:
@@ -125,23 +123,29 @@ def names_in(source: str) -> Counter[str]:
 
 
 def variant_of(source: str, diffs: dict[str, str]) -> str:
-    """The script, with exactly these recipes."""
-    present = [name for name in recipes_in(source) if name in RECIPES]
-    added = {name: diff for name, diff in diffs.items() if name not in present}
-    removed = {name: read(RECIPES[name]) for name in present if name not in diffs}
+    """The script, with exactly these recipes. Their lines at a mark are in the order of `diffs`."""
+    present = [name for name in notes.recipes_in(source) if name in RECIPES]
+    added = [name for name in diffs if name not in present]
+    removed = [name for name in present if name not in diffs]
     if not added:
         raise Misfit("it has those recipes already")
 
-    changes = {name: on_top_of(present, name) for name in added}
-    for name, diff in removed.items():
-        changes[name] = [x._replace(old=x.new, new=x.old) for x in explained(diff)]
-    variant = merged(source, changes, {(name, x) for name in added for x in included(name)})
+    variant = source
+    for name in removed:
+        undone = [x._replace(old=x.new, new=x.old) for x in changes_of(read(RECIPES[name]))]
+        variant = applied(name, undone, variant)
+    for name in reversed(added):
+        changes = changes_of(diffs[name])
+        for other in present:
+            changes = on_top_of(other, name, changes)
+        variant = applied(name, changes, variant)
+        present.append(name)
 
-    before = names_in(source)
     for name, count in names_in(variant).items():
-        if count > max(before[name], 1):
+        if count > 1 and count > names_in(source)[name]:
             raise Misfit(f"it has `{name}`, and so has {'+'.join(added)}. Rename yours")
-    return with_entries(variant, added, removed)
+    entries = {name: notes.entry_of(name, read(RECIPES[name])) for name in present}
+    return notes.with_entries(variant, [entries[x] for x in added], [entries[x] for x in removed])
 
 
 def apply(recipes: str, script: Path, without: Collection[str] = ()) -> str:
@@ -159,31 +163,24 @@ def unified(old: str, new: str, base: Path, name: str) -> str:
     sides: list[list[str]] = [[], []]
     for text, lines in zip((old, new), sides, strict=True):
         for block in re.split(r"(?<=\n\n\n)", text):
-            owner = re.findall(r"(?m)^(?:def|class) (\w+)", block)[:1]
+            owner = re.findall(r"(?m)^(?:def|class|# ====) (\w+)", block)[-1:]
             lines += [f"\0{owner}\0{line}" for line in block.splitlines(keepends=True)]
     diff = difflib.unified_diff(sides[0], sides[1], base.name, f"{base.stem}_{name}.py", n=2)
     return re.sub("\0.*?\0", "", "".join(diff))
 
 
 def own_part(name: str, base: Path, variant: Path) -> str:
-    """The variant without its checksum, its notes and what the recipe includes."""
+    """The variant, with the docstring and the checksum of the script that it was made from."""
     old = read(base)
     new = read(variant).rstrip("\n") + "\n"
-    new = header_of(old) + new.removeprefix(header_of(new))
+    if others := set(notes.recipes_in(new)) - {name}:
+        raise Misfit(f"make it with --without {min(others)}, or that would become part of {name}")
+    new = notes.header_of(old) + new.removeprefix(notes.header_of(new))
     new = STAMP.sub(STAMP.findall(old)[0], new)
-    diff = read(RECIPES[name])
-    for plain, whole in zip(changes_of(diff), explained(diff), strict=True):
-        new = new.replace("".join(f"{x}\n" for x in whole.new if x not in plain.new), "")
     kinds = re.findall(r"(?m)^(?:EXPERIMENT|ENCODER) = .*", old)
-    if new == old or any(line not in new + diff for line in kinds):
-        sys.exit(f"error: {variant} must be a changed copy of {base.name}, as the {name} recipe is")
-
-    lines = old.split("\n")
-    edits = owners_of(lines, {name: changes_of(unified(old, new, base, name))})
-    theirs = owners_of(lines, {part: explained(read(RECIPES[part])) for part in included(name)})
-    if any(edit.start == edit.end for edit in theirs):
-        sys.exit(f"error: {name} is a bundle: edit {RECIPES[name]}, or one of its recipes")
-    return edited(lines, {edit: name for edit in edits if edit not in theirs})
+    if new == old or any(line not in new + read(RECIPES[name]) for line in kinds):
+        raise Misfit(f"it must be a changed copy of {base.name}, as the {name} recipe is")
+    return new
 
 
 def refreshed(name: str, variant: Path | None = None) -> str:
@@ -198,10 +195,10 @@ def refreshed(name: str, variant: Path | None = None) -> str:
     base = ROOT / diff.split()[0]
     old = read(base)
     try:
-        new = own_part(name, base, variant) if variant else merged(old, {name: changes_of(text)})
-    except (Misfit, SyntaxError) as error:
+        new = own_part(name, base, variant) if variant else applied(name, changes_of(text), old)
+    except Misfit as error:
         sys.exit(f"error: {variant or base}: {error}")
-    fresh = notes_of(text) + "\n" + unified(old, new, base, name)
+    fresh = notes.notes_of(text) + "\n" + unified(old, new, base, name)
     has_only_moved = re.sub(r"(?m)^@@.*", "", fresh) == re.sub(r"(?m)^@@.*", "", text)
     return text if has_only_moved else fresh
 

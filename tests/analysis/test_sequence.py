@@ -51,7 +51,7 @@ def test_unlike_or_ambiguous_runs_are_no_reference(tmp_path, fault):
         add_alone(tmp_path, gamma=0.5)
     elif fault == "encoder":
         for folder in add_alone(tmp_path):
-            edit_config(folder, encoder="cnn")
+            edit_config(folder, encoder="cnn", script_sha256="c" * 64, parameters=1)
     elif fault == "two arms":
         add_alone(tmp_path, script="b")
         add_alone(tmp_path, "other", script="c")

@@ -11,6 +11,8 @@ from variants.stamp import stamped
 def copies(tmp_path):
     for name in sync.SCRIPTS:
         shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "examples").mkdir()
+    shutil.copy(ROOT / sync.HIERARCHICAL, tmp_path / "examples")
     return tmp_path
 
 

@@ -61,7 +61,9 @@ def test_a_run_starts_from_the_weights_alone_and_resumes_without_them(script, co
     train(script, tmp_path / "whole", *flags)
     first = weights(tmp_path / "whole", "checkpoints/0.pt")
     torch.testing.assert_close(first, weights(copy), rtol=0, atol=0)
-    steps = [torch.load(x / "checkpoint.pt")["optimizer"]["state"][0] for x in tmp_path.iterdir()]
+    steps = [
+        torch.load(x / "checkpoint.pt")["kept"]["optimizer"]["state"][0] for x in tmp_path.iterdir()
+    ]
     assert steps[0]["step"] == steps[1]["step"]
 
     assert run(script, *flags, "--run-dir", tmp_path / "cut", prepare=at("update", 4, kill)).code

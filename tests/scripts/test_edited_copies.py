@@ -238,7 +238,7 @@ def test_each_parameter_group_keeps_its_own_rate(tmp_path, flags, share):
     )
     change = (OPTIMIZER, f"torch.optim.Adam({groups}, 0.06)\n")
     train(edited("ppo_gnn_domain", tmp_path / "mine.py", change), tmp_path / "run", *flags)
-    saved = torch.load(tmp_path / "run" / "checkpoint.pt")["optimizer"]["param_groups"]
+    saved = torch.load(tmp_path / "run" / "checkpoint.pt")["kept"]["optimizer"]["param_groups"]
     assert [group["lr"] for group in saved] == pytest.approx([0.6 * share, 0.06 * share])
 
 

@@ -7,7 +7,7 @@ import pytest
 import odd_envs
 from harness import ROOT, assert_refused, assert_same_run, run, table, tiny, weights
 
-OTHER_VIEWS = "Whole8 Pixels OneHot Flat Symbolic Stacked Halved".split()
+OTHER_VIEWS = "Whole8 Pixels OneHot Flat Stacked Halved".split()
 
 
 @pytest.fixture
@@ -40,6 +40,7 @@ def test_a_whole_grid_of_the_views_size_trains(on, tmp_path):
     ("words", "cause"),
     [
         *((name, "MiniGrid's ids") for name in OTHER_VIEWS),
+        ("Symbolic", "which is not in"),
         ("Type13", "the id 13, which is not in OBJECT_TO_IDX"),
         ("State9", "the id 9, which is not in STATE_TO_IDX"),
         ("Whole7 --features onehot", "the id 3, which is not in STATE_TO_IDX"),

@@ -137,8 +137,8 @@ def test_a_bundle_is_its_recipes_and_combines_like_one(command, make):
     variant = load(Path("ppo_gnn_task_solver_replay_no_idle_mask.py").resolve())
     assert variant.Wins and variant.cloning_loss and not hasattr(variant, "IdleMask")
     assert not variant.IS_EDITED and variant.Args.learning_rate == 1e-3
-    for words in "Self-imitation: do again", "Oh et al. 2018", "Replay: keep doing", "Rolnick":
-        assert words in Path(variant.__file__).read_text().replace("\n# ", " ")
+    for words in "self_imitation: do again", "Oh et al. 2018", "replay: keep doing", "Rolnick":
+        assert words in " ".join(Path(variant.__file__).read_text().split())
     assert "recipe.py" not in variant.__doc__ and "Includes" not in variant.__doc__
     with pytest.raises(SystemExit, match="--without ewc is not among"):
         command("make", "solver", SCRIPT, "--without", "ewc")
@@ -146,7 +146,7 @@ def test_a_bundle_is_its_recipes_and_combines_like_one(command, make):
 
 def test_the_five_defaults_stand_in_one_recipe_which_can_be_left_out(make, tmp_path):
     holders = [name for name, x in recipe.RECIPES.items() if "+    norm_adv" in x.read_text()]
-    assert holders == ["rare_rewards"]
+    assert holders == ["minatar", "rare_rewards"]
     assert make("count_bonus", "ppo_gnn_task").Args.ent_coef == 0.02
     (tmp_path / "bare.py").write_text(recipe.apply("count_bonus", SCRIPT, ["rare_rewards"]))
     assert (
@@ -160,7 +160,10 @@ def test_refresh_leaves_out_what_a_recipe_includes(command, monkeypatch):
     monkeypatch.setitem(recipe.RECIPES, "text", Path(shutil.copy(recipe.RECIPES["text"], ".")))
     before = Path("text.diff").read_text()
     command("make", "text", "ppo_gnn_domain.py", "--out", "mine.py")
-    command("refresh", "text", "--variant", "mine.py")
+    with pytest.raises(SystemExit, match="--without rare_rewards"):
+        command("refresh", "text", "--variant", "mine.py")
+    command("make", "text", "ppo_gnn_domain.py", "--out", "bare.py", "--without", "rare_rewards")
+    command("refresh", "text", "--variant", "bare.py")
     assert Path("text.diff").read_text() == before
 
 

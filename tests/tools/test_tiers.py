@@ -182,5 +182,5 @@ def test_a_sweep_names_a_run_by_the_weights_that_it_begins_with(tmp_path):
     folders = []
     for content in "weights", "others", "weights":
         (tmp_path / "seed3" / "checkpoint.pt").write_text(content)
-        folders += [job.run_dir for job in plan.jobs_of(options, variant, "")]
+        folders += [job.run_dir for job in plan.jobs_of(options, variant)]
     assert folders[0] == folders[2] != folders[1]

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from minigrid.minigrid_env import MiniGridEnv
 
+from playback import choices
 from playback.film import Moment, map_panel, packed
 
 
@@ -55,6 +57,33 @@ class Outcome(gym.Wrapper):
         return view, reward, terminated, truncated, info
 
 
+class WalkedOutcome(Outcome):
+    """Of the hierarchical agent, one of whose choices takes many steps."""
+
+    def __init__(self, script: Any, env: Any, layout: int | None, is_filmed: bool) -> None:
+        super().__init__(env, layout, is_filmed)
+        self.script = script
+        self.navigator = env
+        if is_filmed:
+            env.env = choices.EachStep(env.env, self.shoot)
+
+    def picture(self, node: int | None) -> bytes:
+        panel = choices.graph_panel(self.script, self.navigator, self.graph, node)
+        return packed(self.get_wrapper_attr("get_frame")(), [panel])
+
+    def film(self, view: np.ndarray) -> None:
+        """The last moment stands for the choice to come, and its steps go before it."""
+        if self.is_filmed:
+            self.graph = view
+            self.moments[-1:] = [Moment(self.picture(None), self.mission, None, None, 0.0, -1)]
+
+    def shoot(self) -> None:
+        choice = self.moments[-1]
+        world = self.picture(choice.action // self.navigator.actions)
+        step = choices.with_likeliest(self.script, choice._replace(world=world), self.graph)
+        self.moments.insert(-1, step)
+
+
 def play(
     script: Any,
     agent: Any,
@@ -68,7 +97,8 @@ def play(
         envs = script.make_eval_envs(flags, *condition)
     else:
         envs = [script.make_eval_env(flags, *condition) for _ in layouts]
-    outcomes = [Outcome(env, layouts[i], i in filmed) for i, env in enumerate(envs)]
+    kind: Any = partial(WalkedOutcome, script) if hasattr(script, "Navigator") else Outcome
+    outcomes = [kind(env, layouts[i], i in filmed) for i, env in enumerate(envs)]
 
     def note(_agent: Any, _views: Any, outputs: Any) -> None:
         live = [x for x in outcomes if not hasattr(x, "total")]

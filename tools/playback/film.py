@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -25,6 +25,7 @@ class Moment(NamedTuple):
     policy: np.ndarray | None  # None after the last step
     value: float
     action: int
+    names: Sequence[str] = ()  # of the policy's entries, if they are not actions
 
 
 class Graph(NamedTuple):
@@ -115,13 +116,16 @@ def policy_panel(moment: Moment, caption: str) -> Image.Image:
 
     pen.text((8, 24), f"value {moment.value:.2f}", "black")
     is_minigrids = moment.view is not None and len(moment.policy) <= len(Actions)
+    names = [Actions(i).name if is_minigrids else str(i) for i in range(len(moment.policy))]
+    left = 130 if moment.names else 60  # where the bars start
     height = min(28, (SIDE - 56) / len(moment.policy))
     for action, chance in enumerate(moment.policy):
         top = 52 + action * height
+        right = left + (215 - left) * chance
         colour = "#D55E00" if action == moment.action else "#0072B2"  # the one that was taken
-        pen.text((8, top + 2), Actions(action).name if is_minigrids else str(action), "black")
-        pen.rectangle([60, top, 60 + 155 * chance, top + 0.6 * height], colour)
-        pen.text((66 + 155 * chance, top + 2), f"{chance:.2f}", "black")
+        pen.text((8, top + 2), (moment.names or names)[action], "black")
+        pen.rectangle([left, top, right, top + 0.6 * height], colour)
+        pen.text((right + 6, top + 2), f"{chance:.2f}", "black")
     return panel
 
 

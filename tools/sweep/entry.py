@@ -10,3 +10,4 @@ class Entry(NamedTuple):
     recipe: str = ""  # applied to the script first: NAME, or NAME+NAME
     encoders: tuple[str, ...] = ("cnn", "gnn")
     without: tuple[str, ...] = ()  # recipes that a bundle would include
+    example: str = ""  # a script's path, in place of that of the encoder

@@ -94,7 +94,8 @@ def make_plan(args: argparse.Namespace, root: Path) -> Plan:
     variants = list(sweep_variants(args)) if args.script else []
     for entry in args.entries:
         for encoder in entry.encoders:
-            variants += suite_variants(args, entry, root / f"ppo_{encoder}_{entry.experiment}.py")
+            script = entry.example or f"ppo_{encoder}_{entry.experiment}.py"
+            variants += suite_variants(args, entry, root / script)
 
     arms = [list(jobs_of(args, variant)) for variant in variants]
     by_seed = [job for same in zip(*arms, strict=True) for job in same]  # a part is a small study

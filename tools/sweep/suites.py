@@ -6,6 +6,7 @@ All of it is fixed before a suite's first run. docs/results.md says how the seed
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sweep import hierarchy
 from sweep.entry import Entry
 from sweep.tiers import (
     METHODS,
@@ -161,6 +162,10 @@ SB3 = (
     "--max-grad-norm 0.5 --norm-adv --features scaled"
 )
 CONTINUAL = f"{TASKS} --total-timesteps 420000 --observe-mission --features onehot"
+BREAKOUT = (  # the game as gymnax has it
+    "--env-ids MinAtar/Breakout-v1@sticky_action_prob=0@max_episode_steps=1000 --exp-name breakout "
+    "--total-timesteps 1500000 --phase-steps 250000 --eval-episodes 100 --anneal-lr"
+)
 SMOKE = "--total-timesteps 3000 --phase-steps 1000 --eval-episodes 2"
 
 SUITES = {
@@ -203,6 +208,9 @@ SUITES = {
     "map": [map_row(label) for label in MAP],
     "parts": [without_a_part(label, part) for label in PARTS_STEPS for part in ("nothing", *PARTS)],
     "encoders": [contender(label, arm) for label in ROOMS for arm in CONTENDERS],
+    "minatar": [
+        Entry("breakout", "task", BREAKOUT, "minatar+small_cnn", ("cnn",), ("rare_rewards",))
+    ],
     "tuning": [tuning_entry(name, value) for name, x in METHODS.items() for value in x.tried],
     "stream-tuning": [
         stream_tuning_entry(name, value)
@@ -210,6 +218,7 @@ SUITES = {
         for value in method.tried
     ],
     **{name: entries_of(tier, tier.schedule) for name, tier in TIERS.items()},
+    **hierarchy.SUITES,
     "smoke": [
         Entry("smoke", "domain", SMOKE),
         Entry("smoke", "task", SMOKE),
@@ -242,6 +251,7 @@ DESIGNS = {
         primary=("forgetting",),
     ),
     "cells": Design(3),
+    "minatar": Design(3),
     "parts": Design(3, first_seed=101),
     "encoders": Design(
         10, ("relations",), primary=("area", "final_return", "unseen_gap", "heldout_return")
@@ -258,6 +268,8 @@ DESIGNS = {
         baselines=("fine-tuning", "ewc", "reservoir", "cnn-no-ids"),
         primary=("lifetime_return", "final_performance"),
     ),
+    "hierarchical-parts": Design(3, first_seed=101),
+    "edges": Design(10, primary=("final_performance", "heldout_return")),
     "smoke": Design(2),
 }
 
