@@ -2,7 +2,7 @@ SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-lowest gpu lint install
+.PHONY: train test test-lowest gpu lint publish install
 
 train: .venv/requirements.done
 	$(BIN)/python ppo_gnn_domain.py --seed 3
@@ -30,7 +30,11 @@ lint: .venv/requirements-dev.done
 	$(BIN)/mypy
 	$(BIN)/python dev/sync.py --check
 	$(BIN)/python dev/examples.py --check
-	@test $$(wc -l < analyze.py) -le 1510 || { echo 'error: analyze.py has more than 1,510 lines'; exit 1; }
+	$(BIN)/python dev/tokens.py
+
+publish: .venv/requirements-dev.done
+	$(BIN)/python dev/publish.py
+	$(BIN)/python -m pytest -m publishing
 
 install: .venv/requirements.done
 

@@ -67,8 +67,10 @@ class Perfect(Stream):
 
 
 def main() -> None:
-    for _ in tyro.cli(Perfect, description=__doc__).phases(id, told="the whole world"):
-        pass
+    for phase in tyro.cli(Perfect, description=__doc__).phases(id, told="the whole world"):
+        env = phase.make_env()
+        env.reset()
+        env.step(0)  # it learns nothing, but a phase without a step is refused
 
 
 if __name__ == "__main__":

@@ -185,6 +185,8 @@ def judge(claim: Claim, scores: DataFrame, comparisons: DataFrame) -> Row:
         return row | {"verdict": "not run", "holds": "open"}
 
     values = samples[0]["value"]
+    late = rows_of(scores, arm=arms[0], env_id=where["env_id"], metric="late_return")
+    row["late_return"] = late["value"].mean()
     if isinstance(claim.against, str):
         comparison = rows_of(comparisons, arm_a=arms[0], arm_b=arms[1], **where).iloc[0]
         found = between_spreads(comparison) if claim.spread else between_means(values, comparison)
@@ -193,26 +195,53 @@ def judge(claim: Claim, scores: DataFrame, comparisons: DataFrame) -> Row:
     return row | found | {"holds": holds(claim, found)}
 
 
-def table_row(claim: Claim, row: Row) -> list[str]:
-    place = "all tasks" if row["env_id"] == "all" else row["env_id"].split("-")[1]
-    measure = f"`{claim.metric}`, {place}"
-    if claim.spread:
-        measure = f"SD of {measure}"
-    if row["verdict"] == "not run":
-        pair = f"{row['arm']} against {name_of(str(claim.against))}"
-        progress = f"{row['seeds']} of {row['planned']} seeds"
-        return [claim.text, "not run", measure, pair, "", progress]
+# ==== The manual's table ==========================================================================
+MEASURES = {
+    "switch_gap": "Return lost in the second look",
+    "area": "Mean return while learning",
+    "late_sd": "SD of the return late in training",
+    "late_return": "Return late in training",
+    "average_performance": "Mean return over the tasks",
+    "forgetting": "Return lost on a task while others are trained",
+}
+ANSWERS = {"yes": "**yes**", "no": "**no**", "open": "undecided"}
 
-    scores = "{arm} {value:.3f}, {against} {against_value:.3f}".format_map(row)
-    estimate = f"{row['estimate']:+z.3f}"
-    if not claim.spread:
-        estimate += " ({ci_low:+.3f} to {ci_high:+.3f})".format_map(row)
-    outcome = f"{row['verdict']}, {row['seeds']} seeds"
-    return [claim.text, f"**{row['holds']}**", measure, scores, estimate, outcome]
+
+def measured(claim: Claim, rows: DataFrame) -> str:
+    """In words and two numbers. A claim about several tasks gets the means over them."""
+    if claim.metric == "switch_gap" and claim.against == 0:
+        kept = rows["late_return"].mean()
+        after = kept - rows["value"].mean()
+        return f"Trained in one look, it scores {kept:.2f} there and {after:.2f} in the second"
+
+    scores = rows.groupby("arm", sort=False)["value"].mean().to_dict()
+    if isinstance(claim.against, str):
+        scores |= rows.groupby("against")["against_value"].mean().to_dict()
+    words = "SD of the mean return between seeds" if claim.spread else MEASURES[claim.metric]
+    return f"{words}: {', '.join(f'{arm} {x:z.3f}' for arm, x in scores.items())}"
+
+
+def answer(rows: DataFrame) -> str:
+    places = rows["env_id"].str.split("-").str[1].groupby(rows["holds"]).agg(" and ".join)
+    return "; ".join(f"{ANSWERS[holds]} on {tasks}" for holds, tasks in places.items())
+
+
+def table_row(claim: Claim, rows: DataFrame) -> list[str]:
+    if (rows["verdict"] == "not run").any():
+        return [claim.text, f"{rows['seeds'].min()} of {rows['planned'].max()} seeds", "not run"]
+    is_clear = rows["holds"].nunique() == 1
+    return [
+        claim.text,
+        measured(claim, rows),
+        ANSWERS[rows["holds"].iloc[0]] if is_clear else answer(rows),
+    ]
 
 
 def markdown(judged: dict[Claim, Row]) -> str:
-    header = ["Claim", "Holds", "Measure", "Scores", "Difference", "Verdict"]
+    """A row for each claim. claims.csv has one for each of its tasks, with the intervals."""
+    header = ["The paper's claim", "What we measured", "Does it hold?"]
     lines = [header, ["---"] * len(header)]
-    lines += [table_row(claim, row) for claim, row in judged.items()]
+    for text, claim in {claim.text: claim for claim in judged}.items():
+        rows = DataFrame([row for x, row in judged.items() if x.text == text])
+        lines.append(table_row(claim, rows))
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

@@ -40,55 +40,52 @@ class Args:
     """holds SUITE/runs.zip, and gets the files. The page is this path with .md added"""
 
 
-def references_of(runs: list[analyze.Run]) -> set[str]:
-    return {own[0].arm for run in runs for own in run.references.values()}
+def references_of(arms: list[analyze.Arm]) -> set[str]:
+    return {other.name for arm in arms for other in arm.references.values()}
 
 
-def load_suite(suite: str, pack: Path) -> list[analyze.Run]:
+def load_suite(suite: str, pack: Path) -> list[analyze.Arm]:
     """Refuses a zip from which the claims would silently miss runs."""
 
     def refuse(message: str) -> None:
         raise ValueError(message)
 
-    runs, _, _ = analyze.open_runs(analyze.Args([pack]), refuse)
+    arms, _, _ = analyze.open_arms(analyze.Args([pack]), refuse)
     known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
     known |= {name for x in SUITES[suite] for name in re.findall(r"--exp-name (\S+)", x.flags)}
-    known |= references_of(runs) | {CEILING, SB3_ARM}
-    if strangers := [run.arm for run in runs if run.arm not in known]:
+    known |= references_of(arms) | {CEILING, SB3_ARM}
+    if strangers := [arm.name for arm in arms if arm.name not in known]:
         raise ValueError(f"{pack} holds {strangers[0]}, which is not an arm of {suite}")
-    return runs
+    return analyze.label_arms(arms, [f"{x.name}={claims.name_of(x.name)}" for x in arms])
 
 
-def episode_counts(runs: list[analyze.Run]) -> DataFrame:
+def episode_counts(arms: list[analyze.Arm]) -> DataFrame:
     """The paper's degrees of freedom imply these, so they hint at its unstated settings."""
     rows = []
-    for run in runs:
-        episodes = int(run.logs["curve"]["episodes"].sum())
-        rows.append((claims.name_of(run.arm), run.seed, run.env_id, episodes))
+    for arm in arms:
+        for run in arm.runs:
+            rows.append((arm.label, run.seed, run.env_id, int(run.logs["curve"]["episodes"].sum())))
     return DataFrame(rows, columns=["arm", "seed", "env_id", "episodes"])
 
 
 def write_report(suite: str, pack: Path, out: Path) -> None:
     """A suite that is half done may lack a baseline or a primary metric."""
-    runs = load_suite(suite, pack)
-    arms = sorted({run.arm for run in runs})
-    metrics = set(analyze.score_runs(runs)["metric"])
-    analyze.label_arms(runs, [f"{arm}={claims.name_of(arm)}" for arm in arms])
-    pairs = analyze.arm_pairs(runs, [arm for arm in design_of(suite).baselines if arm in arms])
-    primary = tuple(metric for metric in design_of(suite).primary if metric in metrics)
+    arms = load_suite(suite, pack)
+    scores = analyze.score(arms)
+    names = {arm.name for arm in arms}
+    pairs = analyze.arm_pairs(arms, [x for x in design_of(suite).baselines if x in names])
+    primary = [x for x in design_of(suite).primary if x in set(scores.dropna()["metric"])]
     found = {
-        "scores": analyze.score_runs(runs),
-        "comparisons": analyze.compare(runs, pairs, primary, MARGIN)[analyze.COMPARISON_COLUMNS],
+        "scores": analyze.scores_of(scores, *arms),
+        "comparisons": analyze.compare(scores, pairs, primary, MARGIN)[analyze.COMPARISON_COLUMNS],
     }
     if any(claim.suite == suite for claim in CLAIMS):
-        found["paper_tests"] = analyze.paper_tests(runs, pairs)
-        found["episode_counts"] = episode_counts(runs)
+        found["paper_tests"] = analyze.paper_tests(arms, pairs)
+        found["episode_counts"] = episode_counts(arms)
 
     files = {f"{name}.csv": analyze.csv_file(table) for name, table in found.items() if len(table)}
     if FIGURES[suite]:
-        references = references_of(runs)
-        shown = [run for run in runs if run.arm not in references]
-        drawn = analyze.draw(shown, analyze.Args([pack], primary=primary, width="page"))
+        drawn = analyze.draw(analyze.without_references(arms), analyze.Args([pack], width="page"))
         files |= {name: content for name, content in drawn.items() if name in FIGURES[suite]}
     out.mkdir()
     for name, content in files.items():

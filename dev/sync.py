@@ -6,7 +6,7 @@
 Below its docstring a script is shared code, cut by blocks that run from `# >>> encoder` to
 `# <<< encoder`, or the same with `experiment`. Shared code goes to all three siblings, and a block
 to the one with the same encoder or experiment. The docstring is each script's own, and so is the
-checksum, which is renewed. The support may not grow past MOST_TOKENS.
+checksum, which is renewed.
 
 examples/ppo_hierarchical.py gets the same support, with the quicker view of the recipe fast_walls.
 """
@@ -14,11 +14,9 @@ examples/ppo_hierarchical.py gets the same support, with the quicker view of the
 import argparse
 import ast
 import difflib
-import io
 import itertools
 import re
 import sys
-import tokenize
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +35,6 @@ SCRIPTS = {
     for experiment in ("domain", "task")
 }
 HIERARCHICAL = Path("examples", "ppo_hierarchical.py")
-MOST_TOKENS = 6400  # names, operators, numbers and strings, so joining lines saves none
 SUPPORT = "# The algorithm ends here"
 BLOCK = re.compile(r"^ *# >>> (encoder|experiment)\n.*?^ *# <<< \1\n", re.MULTILINE | re.DOTALL)
 MARKER = re.compile(r"^ *# (>>>|<<<) ", re.MULTILINE)
@@ -114,13 +111,6 @@ def drift(root: Path) -> str:
     return "".join(lines)
 
 
-def support_tokens(path: Path) -> int:
-    text = path.read_text(encoding="utf-8")
-    tokens = tokenize.generate_tokens(io.StringIO(text[text.index(SUPPORT) :]).readline)
-    counted = (tokenize.NAME, tokenize.OP, tokenize.NUMBER, tokenize.STRING)
-    return sum(token.type in counted for token in tokens)
-
-
 def sync(source: Path) -> None:
     targets = [source.with_name(name) for name in SCRIPTS]
     texts = [carried_over(source, target) for target in targets]  # any error precedes all writes
@@ -145,8 +135,6 @@ def main() -> None:
             if found := drift(ROOT):
                 advice = "Run dev/sync.py on the one that is right."
                 sys.exit(f"{found}The scripts have drifted. {advice}")
-            if (tokens := support_tokens(ROOT / min(SCRIPTS))) > MOST_TOKENS:
-                sys.exit(f"error: the support has {tokens} tokens, and may have {MOST_TOKENS}")
             print("The four scripts are in step.")
         elif args.script.name in SCRIPTS:
             sync(args.script)

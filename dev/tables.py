@@ -1,13 +1,16 @@
 """The manual's tables that judge no claim. Each is made from docs/results."""
 
-import math
+import re
+from functools import partial
 from pathlib import Path
 
+import pandas as pd
 from pandas import DataFrame, Series
 
 import analyze
 import benchmark
-from sweep.suites import MAP, PARTS, PARTS_STEPS, ROOMS, ZOO, Task
+from sweep import hierarchy
+from sweep.suites import MAP, PARTS, PARTS_STEPS, ROOMS, ZOO
 from sweep.tiers import METHODS, SB3_ARM, STREAM_METHODS, TIERS
 
 
@@ -17,34 +20,68 @@ def median_and_range(values: Series) -> str:
     return f"{values.median():.3f} ({values.min():.2f}-{values.max():.2f})"
 
 
-def steps_to_target(run: analyze.Run, task: Task) -> float:
-    """Those of its first evaluation that reaches the target, or infinity."""
-    evals = run.logs["evals"]
-    return min([math.inf, *evals["step"][evals[task.measure] >= task.target]])
+def arms_of(results: Path, *suites: str) -> dict[str, analyze.Arm]:
+    return {x.name: x for suite in suites for x in analyze.load(results / suite / "runs.zip")}
 
 
-def zoo(results: Path, suite: str = "zoo", tasks: dict[str, Task] = ZOO) -> DataFrame:
-    """A run's minutes are shared out evenly over its steps."""
-    arms = analyze.grouped(analyze.load(results / suite / "runs.zip"), lambda run: run.name)
+def evaluations(arm: analyze.Arm, measure: str, row: int) -> Series:
+    """Each seed's first evaluation (0), or its last (-1)."""
+    return Series([run.logs["evals"][measure].iloc[row] for run in arm.runs])
+
+
+def zoo(results: Path) -> DataFrame:
+    arms = arms_of(results, "map", "zoo")
     rows = []
-    for label, task in tasks.items():
-        runs = arms[label]
-        last = Series([run.logs["evals"][task.measure].iloc[-1] for run in runs])
-        steps = Series([steps_to_target(run, task) for run in runs])
-        minutes = (
-            steps / task.steps * Series([float(run.slim["finished"] or "nan") for run in runs])
-        )
-        row = {"Task": label, "Target": f"{task.target:g}", "Budget": f"{task.steps // 1000}k"}
-        row["Last"] = median_and_range(last) + ("" if last.median() >= task.target else " ✗")
-        row["Seeds"] = f"{(steps < math.inf).sum()}/{len(runs)}"
-        if steps.median() < math.inf:
-            row |= {"Steps": f"{steps.median() / 1000:g}k", "Minutes": f"{minutes.median():.1f}"}
+    for label, task in (MAP | ZOO).items():
+        last = evaluations(arms[label], task.measure, -1)
+        minutes = Series([float(run.slim["finished"] or "nan") for run in arms[label].runs])
+        rows.append((label, f"{task.steps // 1000}k", median_and_range(last), minutes.median()))
+    table = DataFrame(rows, columns=["Task", "Steps", "Return", "Minutes"])
+    return table.assign(Minutes=table["Minutes"].map("{:.1f}".format))
+
+
+def hierarchical(results: Path) -> DataFrame:
+    arms = arms_of(results, "hierarchical")
+    rows = []
+    for label, (_, steps, _) in hierarchy.HARD.items():
+        row = {"Task": label, "Steps": f"{steps // 1000}k"}
+        for title, index in ("Untrained", 0), ("Trained", -1):
+            returns = evaluations(arms[label], "return", index)
+            row[title] = median_and_range(returns) if index else f"{returns.median():.2f}"
+            row[f"{title}, won"] = f"{evaluations(arms[label], 'success', index).median():.1%}"
         rows.append(row)
-    return DataFrame(rows).fillna("-")
+    return DataFrame(rows)
 
 
-def with_map(results: Path) -> DataFrame:
-    return zoo(results, "map", MAP)
+def hierarchical_parts(results: Path) -> DataFrame:
+    evals = analyze.evaluations(results / "hierarchical-parts" / "runs.zip").sort_values("seed")
+    rows = []
+    for part, is_trained in [*((x, True) for x in hierarchy.PARTS), ("nothing", False)]:
+        row = {"Without": part.replace("-", " ") if is_trained else "training"}
+        for label, (env_id, steps, _) in hierarchy.EARLY.items():
+            own = evals[evals["arm"].str.startswith(f"no-{part} ") & (evals["env_id"] == env_id)]
+            returns = own["return"][own["step"] == steps * is_trained]
+            row[f"{label}, {steps // 1000}k"] = "/".join(returns.map("{:.2f}".format))
+        rows.append(row)
+    return DataFrame(rows)
+
+
+def edges(results: Path) -> DataFrame:
+    """The last return on each task, and on each larger one that was never trained."""
+    arms = analyze.load(results / "edges" / "runs.zip")
+    evals = pd.concat([analyze.gather(arms, log) for log in ("evals", "heldout")])
+    evals["arm"] = evals["arm"].str.split().str[0]
+    rows = []
+    for env_id, own in evals.groupby("env_id"):
+        last = own[own["step"] > 0].groupby("arm")["return"]
+        graph, control = last.get_group("graph"), last.get_group("no-edges")
+        low, high, _ = analyze.t_test(graph, control, analyze.ALPHA)
+        row = {"Task": re.sub(r".*:|^\w+-(?!v)|-v\d", "", env_id)}
+        row["Untrained"] = f"{own['return'][own['step'] == 0].mean():.2f}"
+        row["Graph"] = analyze.mean_and_sd(graph)
+        row["No edges"] = analyze.mean_and_sd(control)
+        rows.append(row | {"Gain": analyze.within(graph.mean() - control.mean(), low, high, "+")})
+    return DataFrame(rows)
 
 
 def parts(results: Path) -> DataFrame:
@@ -60,19 +97,24 @@ def parts(results: Path) -> DataFrame:
     return DataFrame(rows)
 
 
+def is_on(env_id: str, run: analyze.Run) -> bool:
+    return run.env_id == env_id
+
+
 def encoders(results: Path) -> DataFrame:
     """A seed's score in larger rooms is its mean over them."""
-    runs = analyze.load(results / "encoders" / "runs.zip")
+    arms = analyze.load(results / "encoders" / "runs.zip")
     columns = {"area": "Learning", "final_return": "Final", "unseen_gap": "Lost"}
     columns["heldout_return"] = "Larger"
     rows = []
     for label, (env_id, *_) in ROOMS.items():
-        own = [run for run in runs if run.env_id == env_id]
-        scores = analyze.score_runs(own).groupby(["arm", "seed", "metric"], as_index=False)
-        found = analyze.arm_rows(own, scores["value"].mean(), columns)
+        own = analyze.restricted(arms, partial(is_on, env_id))
+        seeds = analyze.score(own).dropna().groupby(["arm", "seed", "metric"], as_index=False)
+        scores = seeds["value"].mean()
+        found = analyze.arm_rows(analyze.best_first(own, scores, columns), scores, columns)
         rows += [{"Task": label} | row for row in found]
     table = DataFrame(rows)[["Task", "Arm", *columns.values()]]
-    table["Lost"] = table["Lost"].str.lstrip(analyze.BEST + analyze.TIED)  # failing loses least
+    table["Lost"] = table["Lost"].map(str)  # no marks: failing loses least
     table["Task"] = table["Task"].mask(table["Task"].duplicated(), "")
     return table
 
@@ -92,24 +134,16 @@ def stream(results: Path) -> DataFrame:
 
 def tried_on_the_stream(results: Path) -> dict[tuple[str, str], dict[float, float]]:
     """For each arm and its tuned flag, the score of each value, as --tune works it out."""
-    runs = analyze.load(results / "stream-tuning" / "runs.zip")
-    scores = analyze.score_runs(runs).query("env_id == 'all'")
+    arms = analyze.load(results / "stream-tuning" / "runs.zip")
+    scores = analyze.score(arms).query("env_id == 'all'")
     means = scores[scores["metric"].isin(TIERS["stream"].measures)].groupby("arm")["value"].mean()
     flags = {name: method.flag for name, (_, method) in STREAM_METHODS.items()}
     found = {}
     for name, flag in (flags | {SB3_ARM: "--learning-rate"}).items():
         key = flag.removeprefix("--").replace("-", "_")
-        own = [run for run in runs if run.name.startswith(name)]
-        found[name, flag] = dict(sorted({run.flags[key]: means[run.arm] for run in own}.items()))
+        own = [arm for arm in arms if arm.name.startswith(name)]
+        found[name, flag] = dict(sorted((arm.settings[key], means[arm.label]) for arm in own))
     return found
-
-
-def stream_tuning(results: Path) -> DataFrame:
-    tried = tried_on_the_stream(results).items()
-    rows = [
-        (name, f"{flag} {max(means, key=means.__getitem__):g}") for (name, flag), means in tried
-    ]
-    return DataFrame(rows, columns=["Arm", "Tuned value"])
 
 
 def tuning_grids(results: Path) -> DataFrame:
@@ -126,5 +160,5 @@ def tuning_grids(results: Path) -> DataFrame:
     return table.assign(flag=table["flag"].str.removeprefix("--"))
 
 
-TABLES = (zoo, with_map, parts, encoders, sequence, stream, stream_tuning)
+TABLES = (zoo, parts, hierarchical, hierarchical_parts, edges, encoders, sequence, stream)
 MAKERS = {maker.__name__: maker for maker in TABLES}

@@ -804,7 +804,7 @@ class Agent(nn.Module):
             nn.Linear(features, 32), nn.ReLU(), nn.Linear(32, self.actions)
         )
         self.actor.weight.data *= 0.05  # starts nearly uniform
-        self.critic[2].weight.data *= 0.1
+        self.critic.get_parameter("2.weight").data *= 0.1
         self.usual_bonus = nn.Buffer(torch.zeros(1))  # for each of the environment's steps
         # EDIT: state that outlives a phase goes in an nn.Buffer, and so into the checkpoint.
 
@@ -1333,7 +1333,7 @@ def record_videos(args: Args, agent: Agent) -> None:
 # ==== Fingerprint =================================================================================
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"a062d4ad"  # of the rest of this file. It no longer fits after an edit
+CHECKSUM = b"adb628e1"  # of the rest of this file. It no longer fits after an edit
 IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
 
 PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]

@@ -26,6 +26,7 @@ It has these recipes:
 """
 
 import csv
+import gc
 import io
 import json
 import os
@@ -38,7 +39,7 @@ import time
 import zipfile
 import zlib
 from ast import literal_eval
-from collections import deque
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from copy import deepcopy
@@ -192,6 +193,9 @@ def schedule(args: Args) -> tuple[str, ...]:
     visits = np.resize(args.task_steps or args.phase_steps, len(args.env_ids)) // args.phase_steps
     order = default_rng(derive_seed(args.seed, "order")).permutation(len(visits))
     return tuple(np.repeat(np.array(args.env_ids)[order], visits[order]).tolist())
+
+
+BUDGET = 3_560_873  # bytes that a method may keep: 1 MB more than fine-tuning does
 
 
 class Look(gym.ObservationWrapper):
@@ -1140,8 +1144,11 @@ def log_evaluation(args: Args, agent: Agent, run: "Run") -> None:
             tqdm.write(f"{env_id:32}  {domain:8}  return {mean:.3f}  success {success:.3f}")
 
     seed_libraries(derive_seed(args.seed, "metrics"))
-    tasks = [task_of(args, 0)]
-    views = np.vstack([random_views(args, env_id, 256) for env_id in tasks])
+    phases = max(1, -(-run.step // args.phase_steps))
+    for env_id in schedule(args)[:phases]:
+        if env_id not in run.views:
+            run.views[env_id] = random_views(args, env_id, 256)
+    views = np.vstack(list(run.views.values()))
     metrics = measure(agent, torch.as_tensor(views, device=device_of(agent)))
     for name, value in metrics.items():
         run.rows["metrics"].append([run.step, name, float(value)])
@@ -1161,7 +1168,7 @@ def record_videos(args: Args, agent: Agent) -> None:
 # ==== Fingerprint =================================================================================
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"9d0d2454"  # of the rest of this file. It no longer fits after an edit
+CHECKSUM = b"fa3c5f59"  # of the rest of this file. It no longer fits after an edit
 IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
 
 PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]
@@ -1334,6 +1341,7 @@ class Run:
         self.dir = Path(args.run_dir)
         self.config = describe(args, self.agent, source)
         self.step = 0
+        self.views: dict[str, list[Array]] = {}  # for `measure`, of each task met so far
         self.modules = own_modules()
         self.rows: dict[str, list[Any]] = {log: [] for log in LOGS}  # since the last checkpoint
 
@@ -1458,6 +1466,8 @@ class Run:
     def write_config(self) -> None:
         self.config["step"] = self.step
         self.config["stored"] = max(self.config["stored"], stored_bytes(self.kept))
+        if self.config["stored"] > BUDGET and not (self.dir / "warning.txt").exists():
+            warn_of_size(self.dir, self.kept)
         self.config["fingerprint"]["modules"] = digest(sorted(self.modules)) if self.modules else ""
         write(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
 
@@ -1502,29 +1512,44 @@ def bytes_in(thing: Any, seen: dict[int, Any]) -> int:
     """The data that it holds, at any depth. A number counts 8, and a library's own data nothing."""
     if isinstance(thing, int | float):
         return 8
-    if id(thing) in seen:
+    if id(thing) in seen or type(thing) is type(sys):
         return 0
     seen[id(thing)] = thing
+
     if isinstance(thing, Tensor | Array | np.generic):
         return thing.nbytes
     if isinstance(thing, bytes | bytearray):
         return len(thing)
+
     parts = []
-    if isinstance(thing, dict):
-        parts = list(thing.items())
-    elif isinstance(thing, list | tuple | set | frozenset | deque):
-        parts = list(thing)
-    elif not (callable(thing) or type(thing) is type(sys)) or isinstance(thing, nn.Module):
-        parts = list(getattr(thing, "__dict__", {}).values())
+    if isinstance(thing, nn.Module) or not callable(thing):
+        parts = gc.get_referents(thing)  # all that Python knows it to hold
     elif getattr(thing, "__module__", "") == __name__:  # a class or a function of this script
         parts = [x for name, x in vars(thing).items() if not name.startswith("__")]
     return sum(bytes_in(part, seen) for part in parts)
 
 
+def sizes_of(kept: dict[str, Any]) -> Counter[str]:
+    """The bytes in each part of the agent, of `kept` and of the globals, but the optimiser."""
+    agent = kept["agent"]
+    parts = {f"agent.{name}": x for name, x in [*agent.named_children(), *vars(agent).items()]}
+    parts |= kept
+    parts |= {name: x for name, x in globals().items() if not name.startswith("__")}
+    seen = {id(kept["optimizer"]): None, id(SOURCE): None}
+    return Counter({name: bytes_in(part, seen) for name, part in parts.items()})
+
+
+def warn_of_size(folder: Path, kept: dict[str, Any]) -> None:
+    """A sweep shows this file as soon as it is there."""
+    sizes = sizes_of(kept)
+    largest = ", ".join(f"{name} {size:,}" for name, size in sizes.most_common(3))
+    text = f"it keeps {sizes.total():,} bytes, of {BUDGET:,} allowed. The largest parts: {largest}"
+    tqdm.write(f"warning: {text}", sys.stderr)
+    write(folder / "warning.txt", text.encode())
+
+
 def stored_bytes(kept: dict[str, Any]) -> int:
-    """What the method remembers, in `kept` or in a global, apart from its optimiser."""
-    own = [x for name, x in globals().items() if name != "SOURCE" and name[0] != "_"]
-    return bytes_in([kept, own], {id(kept["optimizer"]): None})
+    return sizes_of(kept).total()
 
 
 def track(args: Args, run_id: str) -> Any:

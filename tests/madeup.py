@@ -121,9 +121,9 @@ def drawn(root, *flags, paper=True):
     """The report's figures by name, built but not saved."""
     figures = {}
 
-    def keep(runs, args):
+    def keep(arms, args):
         with analyze.plt.rc_context(analyze.PRINT_STYLE):
-            for own in analyze.grouped(runs, lambda run: run.experiment).values():
+            for own in analyze.grouped(arms, lambda arm: arm.experiment).values():
                 figures.update(analyze.figures(own, args))
         analyze.plt.close("all")
         return {}
@@ -133,8 +133,13 @@ def drawn(root, *flags, paper=True):
     return figures
 
 
+def load_arms(*paths):
+    return analyze.open_arms(analyze.Args(list(paths)), lambda _: None)[0]
+
+
 def load_runs(*paths):
-    """The runs in their arms, and those that were left out."""
+    """The runs that count, and why the others are left out."""
     runs, left_out = analyze.read_runs(paths)
-    analyze.name_arms(runs, ())
-    return analyze.without_repeats(runs, left_out), left_out
+    for arm in analyze.make_arms(runs):
+        left_out |= analyze.repeats_in(arm)
+    return [run for run in runs if run.path not in left_out], left_out

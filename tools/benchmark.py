@@ -6,9 +6,8 @@ tools/reproduce.py does this for you after it has trained a tier.
 """
 
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,8 @@ from pandas import DataFrame, Series
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 import analyze  # noqa: E402
+from analyze import Arm  # noqa: E402
+from stream import BUDGET, Stream  # noqa: E402
 from sweep.tiers import CEILING  # noqa: E402
 
 COLUMNS = {
@@ -26,7 +27,6 @@ COLUMNS = {
     "success_final_performance": "Final success",
     "forgetting": "Forgetting",
 }
-BUDGET = 1_000_000  # bytes that a method on the stream may keep beyond fine-tuning's
 TOLD = ["nothing", "the switches", "the task, in training", "the task, in tests too"]
 
 
@@ -57,93 +57,121 @@ def needs_of(runs: list[analyze.Run]) -> dict[str, str]:
     }
 
 
-def protocol_of(run: analyze.Run) -> dict[str, Any]:
-    return {
-        "tasks": sorted(set(run.cycle)),
-        "steps": (run.total, run.steps[1], sorted(Counter(run.cycle).values())),
-        "surveys": run.flags["surveys"],
-        "view size": run.flags["view_size"],
-        "pretraining": analyze.pretraining(run.config),
+def schedule_of(run: analyze.Run) -> tuple[Any, ...]:
+    """Its tasks, its steps and its surveys, whatever order its seed gives them."""
+    visits = tuple(sorted(Counter(run.cycle).values()))
+    return frozenset(run.cycle), (run.steps[-1], run.steps[1], visits), run.flags["surveys"]
+
+
+def due_schedule(arms: list[Arm]) -> tuple[Any, ...]:
+    """The benchmark's, if an arm keeps it. On a stream of the user's own, that of most arms."""
+    usual = Stream()
+    phases = Counter(usual.schedule())
+    steps = (usual.total_timesteps, usual.phase_steps, tuple(sorted(phases.values())))
+    published = (frozenset(phases), steps, usual.surveys)
+
+    baseline_first = sorted(arms, key=lambda arm: arm.settings["exp_name"] != "fine-tuning")
+    counts = Counter(schedule_of(arm.runs[0]) for arm in baseline_first)
+    return published if published in counts else counts.most_common(1)[0][0]
+
+
+def faults_of(run: analyze.Run, due: tuple[Any, ...]) -> list[str]:
+    tasks, steps, surveys = schedule_of(run)
+    rules = {
+        "other tasks": tasks != due[0],
+        "other steps": steps != due[1],
+        "other surveys": surveys != due[2],
+        "other view size": run.flags["view_size"] != 7,
+        "pretraining": analyze.pretraining(run.config) > 0,
+        "memory not counted": "stored" not in run.config,
+        "over the budget": run.config.get("stored", 0) > BUDGET,
     }
+    return [fault for fault, is_broken in rules.items() if is_broken]
 
 
-def faults(runs: list[analyze.Run]) -> dict[str, str]:
-    """For each arm that is off the stream's protocol, how. Fine-tuning sets the protocol."""
-    runs = [run for run in runs if run.is_stream and run.is_sequence and run.name != CEILING]
-    usual = next((run for run in runs if run.name == "fine-tuning"), None)
-    if not usual:
+def faults(arms: list[Arm]) -> dict[str, str]:
+    """For each arm that breaks the stream's rules, how."""
+    arms = analyze.restricted(arms, lambda run: run.is_stream and run.is_sequence)
+    arms = [arm for arm in arms if arm.name != CEILING]
+    if not arms:
         return {}
-    found: dict[str, set[str]] = defaultdict(set)
-    for run in runs:
-        own = protocol_of(run)
-        found[run.arm] |= {f"other {x}" for x, due in protocol_of(usual).items() if own[x] != due}
-        if "stored" not in run.config:
-            found[run.arm].add("memory not counted")
-        elif run.config["stored"] > usual.config.get("stored", inf) + BUDGET:
-            found[run.arm].add("over the budget")
-    return {arm: ", ".join(sorted(own)) for arm, own in found.items() if own}
+    due = due_schedule(arms)
+    found = {arm.label: {x for run in arm.runs for x in faults_of(run, due)} for arm in arms}
+    return {label: ", ".join(sorted(own)) for label, own in found.items() if own}
 
 
-def unranked(runs: list[analyze.Run]) -> dict[str, str]:
+def unranked(arms: list[Arm]) -> dict[str, str]:
     """Why each of some arms of a stream stands below the ranking."""
-    seeds = {own[0].arm: {run.seed for run in own} for own in analyze.arms_of(runs)}
-    streams = [run for run in runs if run.is_stream]
-    usual = seeds.get("fine-tuning")
-    notes = {x.arm: "other seeds" for x in streams if usual and seeds[x.arm] != usual}
-    notes |= {x.arm: "reference" for x in streams if x.config.get("joint") or x.name == CEILING}
-    return notes | {arm: f"no verdict: {fault}" for arm, fault in faults(runs).items()}
+    streams = [arm for arm in arms if arm.runs[0].is_stream]
+    streams.sort(key=lambda arm: arm.settings["exp_name"] != "fine-tuning")
+    seeds = {arm.label: frozenset(run.seed for run in arm.runs) for arm in streams}
+    commonest = dict(Counter(seeds.values()).most_common(1))
+
+    notes = {label: "other seeds" for label, own in seeds.items() if own not in commonest}
+    for arm in streams:
+        if arm.runs[0].config.get("joint") or arm.name == CEILING:
+            notes[arm.label] = "reference"
+    return notes | {label: f"no verdict: {fault}" for label, fault in faults(arms).items()}
 
 
-def reference_rows(runs: list[analyze.Run]) -> list[dict[str, Any]]:
+def reference_rows(arms: list[Arm]) -> list[dict[str, Any]]:
     """For each agent that has learned every task alone, its final scores."""
-    whole = [run.references for run in runs if set(run.references) == set(run.cycle)]
+    whole = [arm.references for arm in arms if set(arm.references) == set(arm.runs[0].cycle)]
     rows = []
-    for references in {frozenset(x[0].name for x in own.values()): own for own in whole}.values():
-        alone = [run for group in references.values() for run in group]
-        scores = analyze.score_runs(alone).query("env_id != 'all' and metric in @COLUMNS")
+    for references in {frozenset(x.name for x in own.values()): own for own in whole}.values():
+        alone = list({(x.name, x.runs[0]): x for x in references.values()}.values())
+        scores = analyze.score(alone).query("env_id != 'all' and metric in @COLUMNS")
         seeds = scores.pivot_table("value", ["metric", "seed"], "env_id").dropna().mean(axis=1)
-        row = {COLUMNS[name]: analyze.marked(x, name, [x]) for name, x in seeds.groupby("metric")}
-        row["Seeds"] = str(seeds.index.unique("seed").size)
+        row = {COLUMNS[name]: analyze.mean_and_sd(x) for name, x in seeds.groupby("metric")}
+        row["Seeds"] = seeds.index.unique("seed").size
         rows.append(row | {"Arm": f"{alone[0].settings['exp_name']}: each task by itself"})
     return rows
 
 
-def table(runs: list[analyze.Run]) -> DataFrame:
+def table(arms: list[Arm]) -> DataFrame:
     """A row for each method, with its means over the tasks."""
-    runs = [run for run in runs if run.is_sequence]
-    if not runs:
+    arms = analyze.restricted(arms, lambda run: run.is_sequence)
+    if not arms:
         raise ValueError("none of these runs trains on a sequence of tasks")
-    transfer = "success_forward_transfer" if runs[0].is_stream else "forward_transfer"
+    transfer = "success_forward_transfer" if arms[0].runs[0].is_stream else "forward_transfer"
     columns = COLUMNS | {transfer: "Forward transfer"}
-    scores = analyze.score_runs(runs).query("env_id == 'all'")
-    notes = unranked(runs)
-    rows = analyze.arm_rows([run for run in runs if run.arm not in notes], scores, columns)
-    for arm, note in sorted(notes.items(), key=lambda item: item[::-1]):
-        alone = analyze.arm_rows([run for run in runs if run.arm == arm], scores, columns)
-        rows += [row | {"Note": note} for row in alone]
-    needs = {own[0].arm: needs_of(own) for own in analyze.arms_of(runs)}
-    found = DataFrame([*(row | needs[row["Arm"]] for row in rows), *reference_rows(runs)])
+    scores = analyze.score(arms).dropna().query("env_id == 'all'")
+
+    notes = unranked(arms)
+    ranked = analyze.best_first([x for x in arms if x.label not in notes], scores, columns)
+    rows = analyze.arm_rows(ranked, scores, columns)
+    for arm in sorted((x for x in arms if x.label in notes), key=lambda x: notes[x.label]):
+        alone = analyze.arm_rows([arm], scores, columns)
+        rows += [row | {"Note": notes[arm.label]} for row in alone]
+
+    needs = {arm.label: needs_of(arm.runs) for arm in arms}
+    rows = [row | needs[row["Arm"]] for row in rows] + reference_rows(arms)
+    found = DataFrame(rows, dtype=object)
     last = [*columns.values(), "Stores", "Told", "Minutes", "Note"]
     return found[sorted(found, key=lambda x: last.index(x) if x in last else -1)].fillna("-")
 
 
-def effects(runs: list[analyze.Run]) -> DataFrame:
+def has_every_evaluation(run: analyze.Run) -> bool:
+    return run.is_sequence and "evals" in run.logs and not (run.is_stream or "joint" in run.config)
+
+
+def effects(arms: list[Arm]) -> DataFrame:
     """The mean change in each task's return over a visit to each task."""
     rows = []
-    for run in runs:
-        if run.is_sequence and "evals" in run.logs and not (run.is_stream or "joint" in run.config):
+    for arm in analyze.restricted(arms, has_every_evaluation):
+        for run in arm.runs:
             for env_id, column in run.by_task["return"].items():
                 score = column.to_numpy()
-                for task, start, end in analyze.visits_of(run):
-                    rows.append((run.arm, run.seed, task, env_id, score[end] - score[start]))
+                for task, start, end in run.visits:
+                    rows.append((arm.label, run.seed, task, env_id, score[end] - score[start]))
     keys = ["arm", "seed", "trained", "env_id"]
     changes = DataFrame(rows, columns=[*keys, "change"]).groupby(keys, as_index=False)["change"]
     return changes.agg(analyze.whole_mean).dropna()
 
 
 def run(args: Args) -> None:
-    runs, _, _ = analyze.open_runs(analyze.Args(args.paths), print)
-    found = table(runs)
+    arms, _, _ = analyze.open_arms(analyze.Args(args.paths), print)
+    found = table(arms)
     if unknown := set(args.column) - set(found):
         raise ValueError(f"--column {min(unknown)} is none of {', '.join(found)}")
     found = found.filter(list(dict.fromkeys(["Arm", *(args.column or found), "Note"])))
@@ -151,7 +179,7 @@ def run(args: Args) -> None:
     print(text)
     if args.out:
         files = {"table.md": f"{text}\n".encode(), "table.tex": analyze.latex_table(found)}
-        if len(changes := effects(runs)):
+        if len(changes := effects(arms)):
             files["effects.csv"] = analyze.csv_file(changes)
         analyze.write_report(args.out.expanduser() / "benchmark", files)
 

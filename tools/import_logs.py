@@ -3,7 +3,8 @@
     python tools/import_logs.py logs/seed1 logs/seed2 --name sb3 --env-id MiniGrid-Empty-8x8-v0
 
 Each path is one run: a monitor.csv, a folder with one for each copy of the environment, or
-TensorBoard's event files. They hold training returns, which a report labels as such.
+TensorBoard's event files. They hold training returns, which a report labels as such. All are cut
+to the length of the shortest, so that they count as seeds of one method.
 """
 
 import io
@@ -36,8 +37,8 @@ class Args:
     """a point is the mean of the episodes that ended in so many steps"""
     seeds: tuple[int, ...] = ()
     """one for each path (default: 1, 2, ...)"""
-    tag: str = "charts/episodic_return"
-    """the scalar to take from TensorBoard"""
+    tag: str = ""
+    """the scalar to take from TensorBoard (default: a monitor.csv, or charts/episodic_return)"""
     out: Path = Path("runs")
     """gets a new folder for each run"""
 
@@ -93,6 +94,7 @@ def read_events(paths: list[Path], tag: str) -> DataFrame:
     """As in TensorBoard, an attempt that goes back to a step replaces all from that step on."""
     files = [list(EventFileLoader(str(path)).Load()) for path in paths]
     tags = set()
+    replaced = 0
     points: list[tuple[int, float]] = []
     for events in sorted(filter(None, files), key=lambda events: events[0].wall_time):
         values = [(event.step, value) for event in events for value in event.summary.value]
@@ -101,10 +103,17 @@ def read_events(paths: list[Path], tag: str) -> DataFrame:
         for i, (step, value) in enumerate(own):
             while points and (points[-1][0] > step or i == 0 and points[-1][0] == step):
                 points.pop()
+                replaced += 1
             points.append((step, float(value)))
     if not points:
         raise ValueError(f"it has no {tag}. Choose with --tag from {sorted(tags)}")
-    return DataFrame(points, columns=["step", "return"]).dropna()  # NaN: no episode had ended
+
+    table = DataFrame(points, columns=["step", "return"]).dropna()  # NaN: no episode had ended
+    if replaced:
+        print(f"  dropped {replaced} points that a later attempt replaced")
+    if len(table) < len(points):
+        print(f"  dropped {len(points) - len(table)} points that are NaN")
+    return table
 
 
 def read_episodes(path: Path, tag: str) -> DataFrame:
@@ -112,27 +121,51 @@ def read_episodes(path: Path, tag: str) -> DataFrame:
     if not path.exists():
         raise ValueError("it does not exist")
     files = sorted(path.iterdir()) if path.is_dir() else [path]
+    events = [file for file in files if "tfevents" in file.name]
     monitors = [x for x in files if x.name.lower().endswith("monitor.csv" if x != path else ".csv")]
-    for file in [x for x in monitors if x != path and re.search("eval|test|valid", x.name.lower())]:
-        print(f"leaving out {file}, since its name says that it is no training log")
-        monitors.remove(file)
-    if monitors:
-        return read_monitors(monitors)
-    if events := [file for file in files if "tfevents" in file.name]:
-        return read_events(events, tag)
-    raise ValueError("it holds no monitor.csv and no events. Give each run's own folder")
+    training = [
+        x for x in monitors if x == path or not re.search("eval|test|valid", x.name.lower())
+    ]
+
+    chosen = training if training and not tag else events
+    if not chosen:
+        wanted = "no TensorBoard events for --tag" if tag else "no monitor.csv and no events"
+        raise ValueError(f"it holds {wanted}. Give each run's own folder")
+    for file in monitors + events:
+        print(f"  {'read' if file in chosen else 'left out'} {file.name}")
+
+    if chosen is training:
+        print("  curve: the return of each episode")
+        return read_monitors(training)
+    tag = tag or "charts/episodic_return"
+    print(f"  curve: {tag}")
+    return read_events(events, tag)
 
 
-def curve(episodes: DataFrame, args: Args) -> DataFrame:
-    """The rows of evals.csv. A last stretch counts if the log covers nine tenths of it."""
-    if not np.isfinite(episodes["return"]).all():
-        raise ValueError("one of its returns is infinite")
-    last = max(episodes["step"], default=0) / args.phase_steps
-    if last < 0.9:
-        raise ValueError(f"it covers fewer steps than --phase-steps {args.phase_steps}")
-    phases = np.ceil(episodes["step"].clip(lower=1) / args.phase_steps).astype(int)
-    returns = episodes.groupby(phases)["return"]
-    every = range(1, int(last + 0.1) + 1)
+def read_run(args: Args, path: Path) -> DataFrame:
+    print(f"{path}:")
+    try:
+        episodes = read_episodes(path.expanduser(), args.tag)
+        if not np.isfinite(episodes["return"]).all():
+            raise ValueError("one of its returns is infinite")
+        if phases_in(episodes, args) == 0:
+            raise ValueError(f"it covers fewer steps than --phase-steps {args.phase_steps}")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    print(f"  {len(episodes):,} points, up to step {episodes['step'].max():,.0f}")
+    return episodes
+
+
+def phases_in(episodes: DataFrame, args: Args) -> int:
+    """A last stretch counts if the log covers nine tenths of it."""
+    return int(max(episodes["step"], default=0) / args.phase_steps + 0.1)
+
+
+def curve(episodes: DataFrame, args: Args, phases: int) -> DataFrame:
+    """The rows of evals.csv."""
+    ends = np.ceil(episodes["step"].clip(lower=1) / args.phase_steps).astype(int)
+    returns = episodes.groupby(ends)["return"]
+    every = range(1, phases + 1)
     table = DataFrame({"step": np.array(every) * args.phase_steps}, every)
     table = table.assign(env_id=args.env_id, domain="original")
     table["episodes"] = returns.size().reindex(every, fill_value=0)
@@ -140,11 +173,7 @@ def curve(episodes: DataFrame, args: Args) -> DataFrame:
     return table.assign(success=np.nan)
 
 
-def files_of(args: Args, path: Path, seed: int) -> dict[str, str]:
-    try:
-        table = curve(read_episodes(path, args.tag), args)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+def files_of(args: Args, table: DataFrame, seed: int) -> dict[str, str]:
     flags = {"exp_name": args.name, "seed": seed, "phase_steps": args.phase_steps}
     flags |= {"total_timesteps": int(table["step"].max())}
     flags |= {"env_id": args.env_id} if args.experiment == "domain" else {"env_ids": [args.env_id]}
@@ -168,13 +197,20 @@ def convert(args: Args) -> None:
     version = "-v0" if re.fullmatch(r"(MiniGrid|BabyAI)-(?!.*-v\d+$).*", name) else ""
     args.env_id = "@".join([name + version, *sorted(settings)])
 
+    runs = [read_run(args, path) for path in args.logs]
+    phases = min(phases_in(episodes, args) for episodes in runs)
+    end = phases * args.phase_steps
+    print(f"all are scored up to step {end:,}, the last that each of them reaches")
+
     folders = {}
-    for path, seed in zip(args.logs, seeds, strict=True):
+    for path, episodes, seed in zip(args.logs, runs, seeds, strict=True):
+        if later := (episodes["step"] > end).sum():
+            print(f"  dropped {later:,} later points of {path}")
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.name}__{seed}")
         folder = args.out.expanduser() / name
         if folder.exists():
             raise ValueError(f"{folder} exists, and is never overwritten. Give other --seeds")
-        folders[folder] = files_of(args, path.expanduser(), seed)
+        folders[folder] = files_of(args, curve(episodes, args, phases), seed)
     for folder, files in folders.items():
         folder.mkdir(parents=True)
         for name, text in files.items():

@@ -335,10 +335,10 @@ def withhold_verdicts(args: argparse.Namespace, paths: list[str]) -> None:
     import benchmark
 
     runs, _ = analyze.read_runs([*paths, *args.beside])
-    analyze.name_arms(runs, ())
-    for arm, fault in benchmark.faults(runs).items():
-        print(f"{arm} gets no verdict: {fault}")
-        args.off_protocol += [run.path for run in runs if run.arm == arm]
+    arms = {arm.label: arm for arm in analyze.make_arms(runs)}
+    for label, fault in benchmark.faults(list(arms.values())).items():
+        print(f"{label} gets no verdict: {fault}")
+        args.off_protocol += [run.path for run in arms[label].runs]
 
 
 def run_study(args: argparse.Namespace, plan: Plan) -> int | str:

@@ -14,12 +14,15 @@ import re
 import sys
 import zlib
 from ast import literal_eval
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import filelock
 import gymnasium as gym
 import numpy as np
 from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX
@@ -28,6 +31,8 @@ from minigrid.wrappers import ImgObsWrapper
 TASKS = (
     "DoorKey-5x5 LavaGapS6 RedBlueDoors-6x6 MultiRoom-N2-S4 Unlock SimpleCrossingS9N1 DistShift1"
 )
+BUDGET = 3_560_873  # bytes that a method may keep: 1 MB more than fine-tuning does
+RENEW = "Make new environments with its make_env, and hand them to your agent (set_env)"
 Policy = Callable[[np.ndarray], Any]  # from one (7, 7, 3) view to an action
 
 
@@ -61,27 +66,25 @@ class Look(gym.ObservationWrapper):
 
 @dataclass
 class Phase:
-    """A stretch of training on one task. Its environments together allow `steps` steps."""
+    """A stretch of training on one task. All environments together allow `steps` steps."""
 
     stream: "Stream"
     number: int
     env_id: str
     steps: int
-    spent: int = 0
     copies: int = 0
 
     def make_env(self) -> gym.Env:
         self.copies += 1
         seed = derive_seed(self.stream.seed, "layout", self.number, self.copies - 1)
-        return Metered(self.stream.make_env(self.env_id), self, seed)
+        return Seeded(self.stream.make_env(self.env_id), seed)
 
 
-class Metered(gym.Wrapper):
-    """Counts its steps against its phase, and seeds its first reset if you do not."""
+class Seeded(gym.Wrapper):
+    """Seeds its first reset if you do not."""
 
-    def __init__(self, env: gym.Env, phase: Phase, seed: int) -> None:
+    def __init__(self, env: gym.Env, seed: int) -> None:
         super().__init__(env)
-        self.phase = phase
         self.first_seed: int | None = seed
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
@@ -89,13 +92,52 @@ class Metered(gym.Wrapper):
         self.first_seed = None
         return super().reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        require(self.phase.stream.pid == os.getpid(), "steps in another process cannot be counted")
-        self.phase.spent += 1
-        steps = self.phase.steps
-        advice = "Let your rollouts divide that, and make new environments in each phase"
-        require(self.phase.spent <= steps, f"a phase has {steps} steps. {advice}")
-        return super().step(action)
+
+class Meter:
+    """A stream's steps since its last phase ended. Those of an evaluation are free."""
+
+    def __init__(self) -> None:
+        self.phase: Phase | None = None
+        self.is_evaluating = False
+        self.steps = 0
+
+    def count(self, env_id: str) -> None:
+        if not self.is_evaluating:
+            self.steps += 1
+            self.check(env_id)
+
+    def check(self, env_id: str) -> None:
+        if phase := self.phase:
+            is_due = env_id == phase.env_id
+            require(is_due, f"phase {phase.number} trains {phase.env_id}, not {env_id}. {RENEW}")
+            advice = "Let your rollouts divide that. Copies of an environment count too"
+            require(self.steps <= phase.steps, f"a phase has {phase.steps} steps. {advice}")
+
+
+METERS: dict[tuple[int, int], Meter] = {}  # by process and stream, so that no copy has its own
+
+
+@dataclass
+class MeteredStep:
+    """Takes the place of a world's own `step`, and so goes with any copy of that world."""
+
+    world: Any
+    env_id: str
+    meter: tuple[int, int]
+
+    def __call__(self, action: Any) -> Any:
+        require(self.meter[0] == os.getpid(), "steps in another process cannot be counted")
+        METERS[self.meter].count(self.env_id)
+        return type(self.world).step(self.world, action)
+
+
+def warn_of_size(folder: Path, keeps: Any, size: int) -> None:
+    parts = keeps if isinstance(keeps, dict) else {"keeps": keeps}
+    sizes = Counter({name: len(pickle.dumps(part)) for name, part in parts.items()})
+    largest = ", ".join(f"{name} {count:,}" for name, count in sizes.most_common(3))
+    text = f"it keeps {size:,} bytes, of {BUDGET:,} allowed. The largest parts: {largest}"
+    print(f"warning: {text}", file=sys.stderr)
+    (folder / "warning.txt").write_text(text, encoding="utf-8")
 
 
 @dataclass
@@ -126,7 +168,8 @@ class Stream:
     """leave a finished run in --run-dir as it is. An unfinished one has written nothing"""
 
     def __post_init__(self) -> None:
-        self.pid = os.getpid()
+        self.meter = (os.getpid(), len(METERS))
+        METERS[self.meter] = Meter()
         counts = [self.looks, self.total_timesteps, self.phase_steps, self.eval_episodes]
         require(min(*counts, self.surveys, len(self.env_ids)) > 0, "every count must be 1 or more")
         require(self.seed >= 0, "--seed must be 0 or more")
@@ -136,11 +179,13 @@ class Stream:
         require(is_whole, f"--task-steps must be whole phases of {self.phase_steps}")
 
     def make_env(self, env_id: str) -> gym.Env:
-        """A task of `tasks()`. To train on it, use a phase's `make_env`, which counts the steps."""
+        """A task of `tasks()`. Its steps count against the phase, unless `score` takes them."""
         name, *settings = env_id.split("@")
         options = {key: literal_eval(x) for key, _, x in (x.partition("=") for x in settings)}
         look = options.pop("look", 0)
         env = ImgObsWrapper(gym.make(name, disable_env_checker=True, **options))
+        world: Any = env.unwrapped
+        world.step = MeteredStep(world, env_id, self.meter)
         return Look(env, derive_seed(self.seed, "look", look)) if look else env
 
     def tasks(self) -> list[str]:
@@ -173,8 +218,12 @@ class Stream:
     def score(self, policy: Policy, env_id: str) -> tuple[float, float]:
         """The mean return and the share of wins, on this seed's evaluation layouts."""
         layouts = [derive_seed(self.seed, "eval layout", 0, i) for i in range(self.eval_episodes)]
-        with self.make_env(env_id) as env:
-            mean, success = np.mean([self.play(env, policy, x) for x in layouts], axis=0)
+        METERS[self.meter].is_evaluating = True
+        try:
+            with self.make_env(env_id) as env:
+                mean, success = np.mean([self.play(env, policy, x) for x in layouts], axis=0)
+        finally:
+            METERS[self.meter].is_evaluating = False
         return float(mean), float(success)
 
     def phases(self, policy: Policy, keeps: Any = None, told: str = "") -> Iterator[Phase]:
@@ -183,40 +232,75 @@ class Stream:
         `keeps` holds all that your agent remembers, apart from its optimiser and one rollout. Its
         largest pickled size counts against the budget. `told` is as in a script's `Told:` line.
         """
-        folder = self.free_folder()
-        schedule = self.schedule()
+        config = self.describe(told)
+        schedule = config["schedule"]
         period = -(-len(schedule) // self.surveys)
-        record: dict[str, Any] = {"told": [told]} if told else {}
-        rows = [(0, schedule[0], *self.score(policy, schedule[0]))]
-        for number, start in enumerate(range(0, self.total_timesteps, self.phase_steps)):
-            end = min(start + self.phase_steps, self.total_timesteps)
-            phase = Phase(self, number, schedule[number % len(schedule)], end - start)
-            yield phase
-            phase.spent = phase.steps  # its environments may not be used later
+        with self.free_folder() as folder:
+            self.weigh(keeps, config, folder)
+            rows = [(0, schedule[0], *self.score(policy, schedule[0]))]
+            for number, start in enumerate(range(0, self.total_timesteps, self.phase_steps)):
+                end = min(start + self.phase_steps, self.total_timesteps)
+                phase = Phase(self, number, schedule[number % len(schedule)], end - start)
+                yield from self.metered(phase)
 
-            is_survey = (number + 1) % period == 0 or end == self.total_timesteps
-            due = dict.fromkeys([phase.env_id, *schedule[: number + 1] * is_survey])
-            rows += [(end, env_id, *self.score(policy, env_id)) for env_id in due]
-            if keeps is not None:
-                record["stored"] = max(record.get("stored", 0), len(pickle.dumps(keeps)))
-        self.write(folder, rows, record | {"schedule": schedule})
+                is_survey = (number + 1) % period == 0 or end == self.total_timesteps
+                due = dict.fromkeys([phase.env_id, *schedule[: number + 1] * is_survey])
+                rows += [(end, env_id, *self.score(policy, env_id)) for env_id in due]
+                self.weigh(keeps, config, folder)
+            self.write(folder, rows, config)
 
-    def free_folder(self) -> Path:
+    def metered(self, phase: Phase) -> Iterator[Phase]:
+        meter = METERS[self.meter]
+        meter.phase = phase
+        meter.check(phase.env_id)  # steps before the first phase belong to it
+        yield phase
+        require(meter.steps, f"phase {phase.number} took no step in {phase.env_id}. {RENEW}")
+        meter.phase = None
+        meter.steps = 0
+
+    def weigh(self, keeps: Any, config: dict[str, Any], folder: Path) -> None:
+        if keeps is not None:
+            size = len(pickle.dumps(keeps))
+            if config.get("stored", 0) <= BUDGET < size:
+                warn_of_size(folder, keeps, size)
+            config["stored"] = max(config.get("stored", 0), size)
+
+    def describe(self, told: str) -> dict[str, Any]:
+        program = Path(sys.argv[0])
+        source = program.read_text("utf-8-sig") if program.suffix == ".py" else ""
+        config = {
+            "format": 1,
+            "experiment": "task",
+            "encoder": "other",
+            "args": asdict(self) | {"env_ids": self.tasks()},
+            "script_sha256": sha256(source.encode()).hexdigest(),
+            "schedule": self.schedule(),
+        }
+        return config | {"told": [told]} if told else config
+
+    @contextmanager
+    def free_folder(self) -> Iterator[Path]:
+        """A run that was stopped has written none of our files, so it can start again."""
         name = re.sub(r"[^\w.-]", "_", f"stream__{self.exp_name}__{self.seed}")
         folder = Path(self.run_dir or f"runs/{name}__{os.urandom(3).hex()}").expanduser()
         if self.resume and (folder / "finished").exists():
             print("this run is finished")
             sys.exit(0)
-        require(not any(folder.glob("[!.]*")), f"--run-dir {folder} is in use")
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
 
-    def write(self, folder: Path, rows: list[Any], record: dict[str, Any]) -> None:
-        program = Path(sys.argv[0])
-        source = program.read_text("utf-8-sig") if program.suffix == ".py" else ""
-        flags = asdict(self) | {"env_ids": self.tasks()}
-        config = {"format": 1, "experiment": "task", "encoder": "other", "args": flags}
-        config |= {"script_sha256": sha256(source.encode()).hexdigest()} | record
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            sys.exit(f"error: --run-dir {folder} is in use by another process")
+        with lock:
+            for name in "config.json", "evals.csv":
+                require(
+                    not (folder / name).exists(), f"--run-dir {folder} is in use: it has {name}"
+                )
+            (folder / "warning.txt").unlink(missing_ok=True)
+            yield folder
+
+    def write(self, folder: Path, rows: list[Any], config: dict[str, Any]) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=2, default=str))
         with open(folder / "evals.csv", "w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")

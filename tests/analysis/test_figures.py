@@ -10,7 +10,7 @@ from pytest import approx
 from scipy import stats
 
 import analyze
-from madeup import add_heldout, add_metrics, domain_run, drawn, load_runs, report, task_run
+from madeup import add_heldout, add_metrics, domain_run, drawn, load_arms, report, task_run
 from sweep import picture
 
 RATES = [0.001, 5e-05, 0.0001]  # in neither numeric nor alphabetical order
@@ -25,7 +25,7 @@ def legend_of(figure):
 
 
 def curves_of(root):
-    curves = analyze.training_curves(load_runs(root)[0])
+    curves = analyze.training_curves(load_arms(root))
     return curves[["step", "seed", "return"]].values.tolist()
 
 
@@ -95,7 +95,7 @@ def test_the_users_own_curves(figures):
 
 def test_figure_4_gives_each_task_its_own_visits(tmp_path):
     task_run(tmp_path, episodes=[(step, 0, step / 1000) for step in range(10, 181, 10)])
-    curves = analyze.training_curves(load_runs(tmp_path)[0]).query("env_id == 'B'")
+    curves = analyze.training_curves(load_arms(tmp_path)).query("env_id == 'B'")
     assert list(curves["step"]) == list(range(10, 91, 10))
     assert list(1000 * curves["return"]) == approx([40, 50, 60, 100, 110, 120, 160, 170, 180])
 
@@ -122,8 +122,8 @@ def test_a_sweep_is_drawn_against_each_flag_that_varies(tmp_path):
     for rate, gamma in product(RATES, [0.5, 0.25]):
         scores = [[0, 100 * rate + gamma]] * 3
         domain_run(tmp_path, scores=scores, learning_rate=rate, gamma=gamma)
-    runs = load_runs(tmp_path)[0]
-    figure = picture.figure_of(runs, picture.rows_of(runs))
+    arms = load_arms(tmp_path)
+    figure = picture.figure_of(arms, picture.rows_of(arms))
     assert [ax.get_xlabel() for ax in figure.axes] == ["--gamma", "--learning-rate"]
     ax = figure.axes[1]
     assert [tick.get_text() for tick in ax.get_xticklabels()] == ["5e-05", "0.0001", "0.001"]

@@ -44,6 +44,14 @@ def test_a_domain_switch_that_is_evaluated_at_other_steps_gets_none(tmp_path):
     assert not verdicts(report(tmp_path))
 
 
+def test_streams_with_other_surveys_are_judged_by_their_final_scores_alone(tmp_path):
+    for name, surveys in ("often", 6), ("once", 1):
+        for seed in 1, 2, 3:
+            folder = task_run(tmp_path, name, seed, RISING, surveys=surveys)
+            edit_config(folder, schedule=list("AAABBB"))
+    assert verdicts(report(tmp_path)) == {("once", "often", "final_performance")}
+
+
 def test_pooling_does_not_hide_another_budget(tmp_path):
     add_arm(tmp_path, "a")
     add_arm(tmp_path, "b", {task: curve[:5] for task, curve in RISING.items()})
@@ -94,7 +102,7 @@ def test_a_cut_log_stays_out_of_the_papers_tests(tmp_path, kept):
 
 
 def test_a_released_log_whose_last_episodes_are_long_is_whole():
-    assert "deltas" in analyze.load(FORMAT_1)[0].logs
+    assert "deltas" in analyze.load(FORMAT_1)[0].runs[0].logs
 
 
 def test_one_folder_of_a_zip_is_a_path(tmp_path):

@@ -10,7 +10,16 @@ from pytest import approx
 
 import analyze
 from harness import FORMAT_1 as REAL
-from madeup import add_heldout, add_metrics, domain_run, edit_config, load_runs, report, task_run
+from madeup import (
+    add_heldout,
+    add_metrics,
+    domain_run,
+    edit_config,
+    load_arms,
+    load_runs,
+    report,
+    task_run,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::pandas.errors.ParserWarning")
 
@@ -44,13 +53,12 @@ def reason(root):
 
 
 def seeds_by_arm(root):
-    runs, left_out = load_runs(root)
-    assert not left_out
-    return {arm: {run.seed for run in runs if run.arm == arm} for arm in {x.arm for x in runs}}
+    assert not load_runs(root)[1]
+    return {arm.name: {run.seed for run in arm.runs} for arm in load_arms(root)}
 
 
 def scores_of(folder):
-    scores = analyze.score_runs(load_runs(folder)[0])
+    scores = analyze.score(load_arms(folder)).dropna()
     return scores.set_index(["env_id", "metric"])["value"].to_dict()
 
 
@@ -71,6 +79,17 @@ def test_runs_whose_own_modules_differ_are_never_pooled(tmp_path):
     for seed, modules in enumerate([{}, {"a": "1"}, {"a": "1"}, {"a": "2"}], start=1):
         edit_config(domain_run(tmp_path, seed=seed), modules=modules)
     assert sorted(seeds_by_arm(tmp_path).values(), key=min) == [{0, 1}, {2, 3}, {4}]
+
+
+@pytest.mark.parametrize(
+    ("prints", "arms"),
+    [("aaa", 1), ("aab", 2), ("ab", 2), ("abc", 1), ("abca", 3)],
+    ids=["same", "changed", "changed after one seed", "each seed's own", "three versions"],
+)
+def test_a_task_parts_seeds_unless_each_of_three_has_its_own(tmp_path, prints, arms):
+    for seed, mark in enumerate(prints):
+        edit_config(domain_run(tmp_path, seed=seed), fingerprint={"Env": mark * 8})
+    assert len(load_arms(tmp_path)) == arms
 
 
 def test_a_flag_that_an_old_run_lacks_means_what_it_did(tmp_path):
@@ -194,12 +213,12 @@ SPREADSHEETS = {
 @pytest.mark.parametrize("form", SPREADSHEETS)
 def test_a_trip_through_a_spreadsheet_changes_nothing(tmp_path, form):
     folder = full_run(tmp_path)
-    before = load_runs(folder)[0][0]
+    [before] = load_arms(folder)
     for path in folder.glob("*.csv"):
         edit(path, SPREADSHEETS[form])
-    after = load_runs(folder)[0][0]
-    assert_frame_equal(analyze.score_runs([after]), analyze.score_runs([before]))
-    assert_frame_equal(after.logs["deltas"], before.logs["deltas"])
+    [after] = load_arms(folder)
+    assert_frame_equal(analyze.score([after]), analyze.score([before]))
+    assert_frame_equal(after.runs[0].logs["deltas"], before.runs[0].logs["deltas"])
 
 
 def packed(paths, target):
@@ -228,11 +247,11 @@ def test_a_zip_gives_the_same_report_and_can_be_packed_into_itself(tmp_path):
     real = {member.filename for member in members if member.filename.startswith("real/")}
     assert real == {"real/config.json", "real/evals.csv", "real/summaries.json", "real/finished"}
 
-    whole, slim = (load_runs(path)[0] for path in (runs, target))
+    whole, slim = (load_arms(path) for path in (runs, target))
     for kind in "domain", "task":
         curves = [
-            analyze.training_curves([x for x in runs if x.experiment == kind])
-            for runs in (whole, slim)
+            analyze.training_curves([x for x in arms if x.experiment == kind])
+            for arms in (whole, slim)
         ]
         assert len(curves[0]) and curves[0].values.tolist() == curves[1].values.tolist()
 

@@ -15,7 +15,7 @@ from madeup import (
     domain_run,
     edit_config,
     from_returns,
-    load_runs,
+    load_arms,
     report,
     task_run,
 )
@@ -61,7 +61,7 @@ def test_a_new_process_reads_a_real_run_and_never_imports_torch(tmp_path):
 
 def test_baselines(study):
     domain_run(study, "mine")
-    assert [(a.arm, b.arm) for a, b in analyze.arm_pairs(load_runs(study)[0], ())] == [
+    assert [(a.name, b.name) for a, b in analyze.arm_pairs(load_arms(study), ())] == [
         ("gnn", "cnn"),
         ("mine", "cnn"),
         ("gnn_task", "cnn_task"),
@@ -218,8 +218,8 @@ def test_any_name_in_metrics_csv_is_scored_and_compared_but_is_never_equivalent(
             late = [0.2, 0.4 + noise / 10]
             metrics = {"NA": [9] * 5 + late, "forgetting": [1e-6] * 7, "lost": [0] * 6 + ["nan"]}
             add_metrics(task_run(tmp_path, name, seed), metrics)
-    runs, _ = load_runs(tmp_path)
-    scores = analyze.score_runs(runs[:1]).query("env_id == 'all'").set_index("metric")["value"]
+    first = analyze.score(load_arms(tmp_path)).query("arm == 'cnn' and seed == 0").dropna()
+    scores = first.query("env_id == 'all'").set_index("metric")["value"]
     assert scores["NA"] == approx(0.3) and scores["own_forgetting"] == approx(1e-6)
     assert "lost" not in scores
 

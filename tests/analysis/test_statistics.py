@@ -11,7 +11,7 @@ from pytest import approx
 from scipy import special, stats
 
 import analyze
-from madeup import domain_run, from_returns, load_runs, report, task_run
+from madeup import domain_run, from_returns, load_arms, load_runs, report, task_run
 
 
 def metrics(result, env_id):
@@ -138,7 +138,8 @@ def test_interquartile_mean_and_its_stratified_bootstrap():
 def test_a_tasks_ceiling_does_not_set_the_iqm(tmp_path):
     for name, share in ("best", 1), ("half", 0.5):
         task_run(tmp_path, name, scores={"A": [0.96 * share] * 7, "B": [0.25 * share] * 7})
-    assert analyze.iqm_table(load_runs(tmp_path)[0])["Scaled return"].tolist() == ["1.000", "0.500"]
+    table = analyze.iqm_table(analyze.scores(tmp_path), together=True)
+    assert table["Scaled return"].tolist() == ["1.000", "0.500"]
 
 
 def test_phases_in_a_row_on_one_task_are_one_visit(tmp_path):
@@ -147,7 +148,7 @@ def test_phases_in_a_row_on_one_task_are_one_visit(tmp_path):
     task_run(tmp_path / "counted", scores=scores, task_steps=[120])
     for name in "listed", "counted":
         assert metrics(report(tmp_path / name), "all")["forgetting"] == 1
-        assert {len(x) for x in analyze.recoveries(load_runs(tmp_path / name)[0]).values()} == {1}
+        assert {len(x) for x in analyze.recoveries(load_arms(tmp_path / name)).values()} == {1}
 
 
 def test_figure_3_bins_count_every_episode_that_ends_on_one_step(tmp_path):
@@ -185,7 +186,7 @@ def test_figure_3_deltas_are_cut_by_count_and_pooled_over_seeds(tmp_path):
             two_sided(t, df),
         ]
         assert tests.loc["abs_delta_t", stage]["mean_a":].tolist() == approx(expected)
-    pooled = analyze.pool_deltas(load_runs(tmp_path)[0])
+    pooled = analyze.pool_deltas(load_arms(tmp_path))
     assert pooled.query("arm == 'gnn' and pairs == 'same'")[["n", "mean"]].values.ravel() == approx(
         [2, 0.7]
     )

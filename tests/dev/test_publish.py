@@ -74,7 +74,7 @@ def test_each_readout_is_held_against_its_own_baseline(tmp_path, study):
     assert rows["holds"].tolist() == ["no", "yes"]
 
     page = (tmp_path / "results.md").read_text()
-    assert "| +0.200 (+0.197 to +0.203) | differs, 10 seeds |" in page
+    assert "king-mean 0.905, none-flatten 0.515" in page
     assert page.startswith("Before.") and page.endswith("|\n\nAfter.\n") and "old |" not in page
 
 
@@ -86,7 +86,8 @@ def test_a_claim_has_no_figures_until_its_last_seed_is_in(tmp_path, study):
     gnn, cnn = study("retraining").itertuples()
     assert (gnn.estimate, gnn.verdict, gnn.holds) == (pytest.approx(0.87), "differs", "no")
     assert (cnn.seeds, cnn.verdict, cnn.holds) == (4, "not run", "open") and pd.isna(cnn.estimate)
-    assert "| 4 of 5 seeds |" in (tmp_path / "results.md").read_text()
+    assert "| 4 of 5 seeds |" in (page := (tmp_path / "results.md").read_text())
+    assert "it scores 0.90 there and 0.03 in the second | **no** |" in page
 
 
 def test_each_runs_episodes_are_counted(tmp_path, study):

@@ -59,16 +59,3 @@ def test_a_lost_marker_changes_no_file(copies):
     with pytest.raises(SystemExit, match="ppo_cnn_task.py has a block marker"):
         sync.sync(copies / "ppo_gnn_task.py")
     assert (copies / "ppo_cnn_domain.py").read_text() == (ROOT / "ppo_cnn_domain.py").read_text()
-
-
-def test_check_fails_if_the_support_grows_but_not_for_a_blank_line(copies, monkeypatch):
-    monkeypatch.setattr(sync, "ROOT", copies)
-    monkeypatch.setattr("sys.argv", ["sync.py", "--check"])
-    edit(copies / "ppo_gnn_domain.py", "def conditions(", "\n" * 500 + "def conditions(")
-    sync.sync(copies / "ppo_gnn_domain.py")
-    sync.main()
-
-    edit(copies / "ppo_gnn_domain.py", "def conditions(", "x = 1; " * 25 + "\ndef conditions(")
-    sync.sync(copies / "ppo_gnn_domain.py")
-    with pytest.raises(SystemExit, match="tokens"):
-        sync.main()

@@ -78,7 +78,7 @@ def test_a_streams_scores_are_those_of_its_surveys(make, tmp_path):
 
     evals[:-1].to_csv(tmp_path / "runs" / "2" / "evals.csv", index=False)
     with pytest.warns(UserWarning, match="No lifetime_return"):
-        analyze.load(tmp_path / "runs")
+        analyze.scores(tmp_path / "runs")
 
 
 def test_after_a_reset_nothing_depends_on_the_task_before(make, tmp_path):
@@ -277,7 +277,9 @@ def test_a_stream_counts_what_lies_outside_buffers_at_its_largest(tmp_path):
     hoard = """
     agent.notes = {"views": [np.zeros(100_000, np.uint8), torch.zeros(50_000)]}
     Agent.counts = list(range(10_000))
-    globals()["HOARD"] = deque([bytes(300_000)] * (phase == 0))
+    globals()["HOARD"] = __import__("collections").deque([bytes(300_000)] * (phase == 0))
+    slotted = dataclass(slots=True)(type("Slotted", (), {"__annotations__": {"data": bytes}}))
+    globals()["_memory"] = slotted(bytes(8_000_000))
     run.kept["teacher"] = nn.ParameterList([torch.zeros(1000)])
 """
     stored = []
@@ -287,4 +289,17 @@ def test_a_stream_counts_what_lies_outside_buffers_at_its_largest(tmp_path):
         flags += ["--env-ids", *SMALL_TASKS[:2], "--eval-episodes", 0]
         assert run(tmp_path / f"{name}.py", *flags, "--run-dir", tmp_path / name).code == 0
         stored.append(config(tmp_path / name)["stored"])
-    assert stored[1] - stored[0] == pytest.approx(684_000, abs=100)
+    assert stored[1] - stored[0] == pytest.approx(8_684_000, abs=200)
+    assert not (tmp_path / "plain" / "warning.txt").exists()
+    assert "The largest parts: _memory 8,000,0" in (tmp_path / "hoard" / "warning.txt").read_text()
+
+
+def test_a_streams_metrics_see_every_task_met_so_far(tmp_path):
+    source = (ROOT / "examples" / "ppo_stream.py").read_text()
+    mark = "    # EDIT: a metric goes here"
+    counted = source.replace(mark, f'    metrics["views"] = len(views)\n{mark}')
+    (tmp_path / "mine.py").write_text(counted)
+    flags = [*tiny("task"), *SHORT_STREAM, "--total-timesteps", 128, "--looks", 1]
+    train(tmp_path / "mine.py", tmp_path / "run", *flags, "--env-ids", *SMALL_TASKS[:2])
+    views = table(tmp_path / "run", "metrics").query("name == 'views'")["value"]
+    assert (views.iloc[0], views.iloc[-1]) == (256, 512)

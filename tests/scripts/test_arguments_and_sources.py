@@ -84,8 +84,7 @@ def test_a_source_that_does_not_fit_gets_a_short_message(task_script, tmp_path, 
 
 def test_matching_seeds_of_one_source_are_one_arm(task_script, tmp_path):
     def arms(*names):
-        runs = analyze.load(*(tmp_path / name for name in names))
-        return len({run.arm for run in runs})
+        return len(analyze.load(*(tmp_path / name for name in names)))
 
     brief = "--total-timesteps 64 --eval-episodes 1 --seed".split()
     for seed in 1, 2:

@@ -59,7 +59,7 @@ def test_neither_a_run_nor_a_zip_gives_away_a_file_and_a_zip_names_no_path(home)
     edit_config(
         older, files=files, first_files=files, working_dir=str(home), import_path=[str(home)]
     )
-    analyze.pack(analyze.load(home / "runs"), home / "runs.zip")
+    analyze.pack(analyze.read_runs([home / "runs"])[0], home / "runs.zip")
     with zipfile.ZipFile(home / "runs.zip") as archive:
         packed = b"".join(map(archive.read, archive.namelist())).decode()
     assert not any(x in packed for x in (SECRET, hashed[:8], str(home), str(ROOT), ".env"))

@@ -158,6 +158,26 @@ def test_only_the_steps_that_were_trained_count(command, tmp_path, other, steps)
     assert rows["step"].max() == steps and 10 * rows["episodes"].sum() == steps
 
 
+def test_a_seed_that_fails_inside_a_long_episode_stays_in_its_arm(command, tmp_path, capsys):
+    for name in "ab":
+        write_monitor(tmp_path / name / "monitor.csv", 12, 0.96)
+    (tmp_path / "failed.csv").write_text("r,l,t\n0,50,1\n0,50,2\n")
+    command("a", "b", "failed.csv")
+    finals = analyze.scores(tmp_path / "runs").query("metric == 'final_return'")
+    assert finals.groupby("arm")["value"].mean().tolist() == [pytest.approx(0.64)]
+    printed = capsys.readouterr().out
+    assert "up to step 90" in printed and "dropped 3 later points of a" in printed
+
+
+def test_a_tag_gives_the_curve_that_was_asked_for(command, tmp_path, capsys):
+    write_events((step, 0.75) for step in range(10, 61, 10))
+    write_monitor(tmp_path / "events" / "monitor.csv", 6, 0.25)
+    assert set(command("events", "--tag", "charts/episodic_return")["return"]) == {0.75}
+    assert "left out monitor.csv" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="no TensorBoard events for --tag"):
+        command("events/monitor.csv", "--tag", "charts/episodic_return", "--seeds", 2)
+
+
 def test_monitors_that_may_be_of_two_kinds_are_refused_by_name(command, tmp_path):
     for name in "monitor.csv", "probe.monitor.csv":
         write_monitor(tmp_path / "logs" / name, 12, 0.5)

@@ -104,6 +104,7 @@ def test_a_run_of_another_release_is_neither_reused_nor_mixed_in(command, capsys
 
 
 @pytest.mark.parametrize("suite", sorted(set(suites.SUITES) - {"smoke"}))
+@pytest.mark.publishing
 def test_each_published_run_has_its_suites_flags(command, monkeypatch, tmp_path, suite):
     monkeypatch.syspath_prepend(ROOT)
     with mock.patch("reproduce.run_study") as study:

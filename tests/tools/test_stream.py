@@ -1,6 +1,7 @@
 """The stream for other libraries' agents, its ceiling, and the rules of its table."""
 
 import shutil
+from copy import deepcopy
 from dataclasses import asdict
 from unittest import mock
 
@@ -14,8 +15,8 @@ import benchmark
 import ceiling
 import reproduce
 from harness import ROOT, config, load, table, train
-from madeup import edit_config
-from stream import Stream
+from madeup import edit_config, load_arms
+from stream import BUDGET, Stream
 from sweep import tiers
 
 SHORT = {"looks": 2, "task_steps": (64,), "phase_steps": 32, "total_timesteps": 256, "surveys": 2}
@@ -28,10 +29,17 @@ def ours():
     return load(ROOT / "examples" / "ppo_stream.py")
 
 
+def take(env, steps=1):
+    env.reset()
+    for _ in range(steps):
+        env.step(0)
+
+
 def walk(folder, name="walker", seed=1, keeps=b"", **changes):
     rng = np.random.default_rng([seed, *name.encode()])
     stream = Stream(name, seed, run_dir=str(folder / f"{name}{seed}"), **SHORT | changes)
-    list(stream.phases(lambda _: rng.integers(3), keeps))
+    for phase in stream.phases(lambda _: rng.integers(3), keeps):
+        take(phase.make_env())
     return folder / f"{name}{seed}"
 
 
@@ -73,20 +81,62 @@ def test_its_folder_has_the_rows_of_the_scripts_and_is_compared_with_it(ours, tm
     assert "norm_adv" not in analyze.load(folders[1])[0].settings  # ours alone have that flag
 
 
-def test_a_phase_gives_its_steps_and_no_more(tmp_path):
-    phases = Stream(run_dir=str(tmp_path), **SHORT).phases(lambda _: 0)
-    first = next(phases)
-    envs = [first.make_env(), first.make_env()]
-    for env in envs:
-        env.reset()
-        for _ in range(16):
-            env.step(0)
-    unused = next(phases).make_env()
-    unused.reset()
-    next(phases)
-    for env in envs[0], unused:
-        with pytest.raises(SystemExit, match="a phase has 32 steps"):
-            env.step(0)
+def begun(folder, **changes):
+    stream = Stream(run_dir=str(folder), **SHORT | changes)
+    phases = stream.phases(lambda _: 0)
+    return stream, phases, next(phases)
+
+
+WAYS_IN = {
+    "the phase's": lambda stream, phase: phase.make_env(),
+    "the stream's": lambda stream, phase: stream.make_env(phase.env_id),
+    "a copy": lambda stream, phase: deepcopy(phase.make_env()),
+    "a copy of the world": lambda stream, phase: deepcopy(phase.make_env().unwrapped),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_every_step_outside_an_evaluation_counts(tmp_path, way):
+    stream, phases, phase = begun(tmp_path)
+    take(phase.make_env(), 16)
+    stream.score(lambda _: 0, phase.env_id)
+    env = WAYS_IN[way](stream, phase)
+    take(env, 16)
+    with pytest.raises(SystemExit, match="a phase has 32 steps"):
+        env.step(0)
+
+
+def test_steps_before_the_first_phase_count_too(tmp_path):
+    stream = Stream(run_dir=str(tmp_path), **SHORT)
+    take(stream.make_env(stream.schedule()[0]), 33)
+    with pytest.raises(SystemExit, match="a phase has 32 steps"):
+        next(stream.phases(lambda _: 0))
+
+
+def test_an_agent_that_stays_on_the_last_task_is_stopped(tmp_path):
+    _, phases, phase = begun(tmp_path)
+    env = phase.make_env()
+    with pytest.raises(SystemExit, match="phase 2 trains .* Make new environments"):
+        for _ in range(3):
+            take(env)
+            next(phases)
+
+
+def test_an_agent_that_never_steps_the_phases_task_is_stopped(tmp_path):
+    _, phases, _ = begun(tmp_path)
+    take(gym.make("MiniGrid-Empty-5x5-v0"))
+    with pytest.raises(SystemExit, match="took no step"):
+        next(phases)
+    assert not (tmp_path / "config.json").exists()
+
+
+def test_two_runs_cannot_share_a_folder_and_a_stopped_one_starts_again(tmp_path):
+    _, phases, _ = begun(tmp_path / "walker1")
+    (tmp_path / "walker1" / "model.zip").touch()
+    with pytest.raises(SystemExit, match="in use"):
+        walk(tmp_path)
+    phases.close()
+    assert {"finished", "model.zip"} <= {path.name for path in walk(tmp_path).iterdir()}
 
 
 def test_a_folder_in_use_is_refused(tmp_path):
@@ -99,8 +149,8 @@ def test_a_folder_in_use_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "fault"),
     [
-        ({"keeps": bytes(990_000)}, None),
-        ({"keeps": [bytes(1_010_000)]}, "over the budget"),
+        ({"keeps": bytes(BUDGET - 1000)}, None),
+        ({"keeps": [bytes(BUDGET)]}, "over the budget"),
         ({"keeps": None}, "memory not counted"),
         ({"surveys": 1}, "other surveys"),
         ({"total_timesteps": 512}, "other steps"),
@@ -121,8 +171,24 @@ def test_a_row_off_the_protocol_is_marked_and_gets_no_verdict(tmp_path, changes,
 def test_pretraining_is_off_the_protocol(tmp_path):
     source = config(walk(tmp_path, "fine-tuning")) | {"step": 64, "sha256": "a" * 64}
     edit_config(walk(tmp_path, "mine"), source=source)
-    runs, _, _ = analyze.open_runs(analyze.Args([tmp_path]), print)
-    assert benchmark.faults(runs) == {"mine": "other pretraining"}
+    assert benchmark.faults(load_arms(tmp_path)) == {"mine": "pretraining"}
+
+
+def test_the_rules_hold_whatever_the_arms_are_called(tmp_path, capsys):
+    walk(tmp_path / "a", "fine-tuning")
+    walk(tmp_path / "b", "fine-tuning", keeps={"teacher": bytes(50_000_000)}, eval_episodes=1)
+    edit_config(tmp_path / "b" / "fine-tuning1", script_sha256="b" * 64)
+    assert "The largest parts: teacher 50,000,0" in capsys.readouterr().err
+    assert benchmark.faults(load_arms(tmp_path)) == {
+        "fine-tuning (script=bbbbbbbb)": "over the budget"
+    }
+
+
+@pytest.mark.publishing
+def test_the_budget_is_a_megabyte_above_the_published_fine_tuning(ours):
+    runs, _ = analyze.read_runs([ROOT / "docs/results/stream/runs.zip"])
+    stored = max(x.config["stored"] for x in runs if x.flags["exp_name"] == "fine-tuning")
+    assert BUDGET == ours.BUDGET == stored + 1_000_000
 
 
 def test_verdicts_are_paired_on_the_shared_seeds_and_other_seeds_are_not_ranked(tmp_path):
@@ -138,18 +204,18 @@ def test_verdicts_are_paired_on_the_shared_seeds_and_other_seeds_are_not_ranked(
 
     rows = benchmark.table(analyze.load(tmp_path))
     assert rows["Note"].tolist() == ["-", "other seeds"]
-    assert not rows["Lifetime return"].str.contains(analyze.BEST).any()
+    assert "**" not in analyze.markdown_table(rows)
 
 
 def test_the_report_sorts_a_streams_arms_among_those_with_the_same_seeds(tmp_path):
     for name, seeds in {"a": (1, 2, 3), "b": (1, 2, 3), "fewer": (1, 2)}.items():
         for seed in seeds:
             walk(tmp_path, name, seed)
-    runs = analyze.load(tmp_path)
-    scores = analyze.score_runs(runs).query("env_id == 'all'")
+    arms = analyze.load(tmp_path)
+    scores = analyze.score(arms).query("env_id == 'all'")
     scores = scores.assign(value=scores["arm"].map({"a": 0.1, "b": 0.9, "fewer": 0.5}))
-    rows = analyze.arm_rows(runs, scores, {"lifetime_return": "Lifetime return"})
-    assert [row["Arm"] for row in rows] == ["b", "a", "fewer"]
+    ranked = analyze.best_first(arms, scores, ["lifetime_return"])
+    assert [arm.name for arm in ranked] == ["b", "a", "fewer"]
 
 
 def test_forward_transfer_needs_references_with_the_same_network(tmp_path):

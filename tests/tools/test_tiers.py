@@ -49,42 +49,46 @@ def test_a_script_joins_the_published_runs(planned, name):
     if name == "stream":
         Path("mine.py").write_text(recipe.apply("stream", ROOT / "ppo_gnn_task.py"))
     runs, analysis = planned(f"{name} --script mine.py -- --gamma 0.9")
-    assert len(runs) == len({run.seed for run in published(name)})
+    assert len(runs) == len({run.seed for run in analyze.runs_of(published(name))})
     assert all(f"mine.py {tier.schedule.flags()} --gamma 0.9 --seed" in run for run in runs)
     assert f"--beside {ROOT}/docs/results/{name}/runs.zip" in analysis
     assert f"--baseline fine-tuning --baseline {tier.best}" in analysis
 
 
 @pytest.mark.parametrize("name", tiers.TIERS)
+@pytest.mark.publishing
 def test_the_best_published_arm_is_the_one_that_a_script_meets(name):
     tier = tiers.TIERS[name]
-    scores = analyze.score_runs(published(name))
+    scores = analyze.score(published(name))
     own = scores.query("env_id == 'all' and metric in @tier.measures and arm in @tier.arms.keys()")
     assert own.groupby("arm")["value"].mean().drop("joint").idxmax() == tier.best
 
 
 @pytest.mark.parametrize("name", tiers.TIERS)
+@pytest.mark.publishing
 def test_every_arm_is_published_on_all_its_seeds(name):
-    runs = published(name)
-    seeds = {arm: sorted(x.seed for x in runs if x.arm == arm) for arm in tiers.TIERS[name].arms}
+    runs = {arm.name: arm.runs for arm in published(name)}
+    seeds = {arm: [run.seed for run in runs[arm]] for arm in tiers.TIERS[name].arms}
     assert seeds == dict.fromkeys(seeds, design_of(name).planned_seeds())
 
 
 @pytest.mark.parametrize("name", tiers.METHODS)
+@pytest.mark.publishing
 def test_a_methods_value_is_the_best_of_a_grid_that_reaches_beyond_it(name):
     method = tiers.METHODS[name]
-    scores = analyze.score_runs(published("tuning"))
+    scores = analyze.score(published("tuning"))
     final = scores.query("env_id == 'all' and metric == 'final_performance'")
     means = final.groupby("arm")["value"].mean()
     assert max(method.tried, key=lambda value: means[f"{name}-{value}"]) == method.chosen
     assert min(method.tried) < method.chosen < max(method.tried)
 
 
+@pytest.mark.publishing
 def test_each_arm_of_the_stream_has_the_best_value_of_a_grid_that_reaches_beyond_it():
     for (name, flag), means in tables.tried_on_the_stream(ROOT / "docs" / "results").items():
         best = max(means, key=means.get)
         key = flag.removeprefix("--").replace("-", "_")
-        assert {run.flags[key] for run in published("stream") if run.name == name} == {best}
+        assert [x.settings[key] for x in published("stream") if x.name == name] == [best]
         assert min(means) < best < max(means)
 
 

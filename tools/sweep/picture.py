@@ -1,8 +1,7 @@
 """The picture of a grid: the score against each flag that varies."""
 
-import io
-import json
 import textwrap
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -13,22 +12,23 @@ from pandas import DataFrame
 import analyze
 
 
-def rows_of(runs: list[analyze.Run]) -> DataFrame:
+def rows_of(arms: list[analyze.Arm]) -> DataFrame:
     """The scores of arms of one exp_name, once for each flag that varies among them."""
+    scores = analyze.score(arms)
     tables = [DataFrame(columns=["env_id", "metric"])]
-    for namesakes in analyze.grouped(runs, lambda run: run.settings["exp_name"]).values():
-        for flag in set(analyze.varying_settings(*namesakes)) - {"script", "files", "task"}:
-            for own in analyze.arms_of(namesakes):
-                family = json.dumps(own[0].settings | {flag: None}, sort_keys=True)
-                marks = {"flag": flag, "tick": analyze.show_setting(own[0], flag), "family": family}
-                places = [run.env_id for run in own]
-                scores = analyze.score_runs(own)
-                tables.append(scores[scores["env_id"].isin(places)].assign(**marks))
+    for namesakes in analyze.grouped(arms, lambda arm: arm.settings["exp_name"]).values():
+        flags = set(analyze.varying(*(arm.settings for arm in namesakes)))
+        for flag, arm in product(flags - {"script", "files", "task"}, namesakes):
+            family = analyze.as_key(arm.settings | {flag: None})
+            tick = analyze.show_setting(arm.settings, flag)
+            own = analyze.scores_of(scores, arm)
+            own = own[own["env_id"].isin([run.env_id for run in arm.runs])]
+            tables.append(own.assign(flag=flag, tick=tick, family=family))
     table = pd.concat(tables[1:] or tables)
     return table[table["metric"].isin([*analyze.HEADLINES, "lifetime_return"])]
 
 
-def figure_of(runs: list[analyze.Run], rows: DataFrame) -> Figure:
+def figure_of(arms: list[analyze.Arm], rows: DataFrame) -> Figure:
     """A grey line joins arms that differ in that panel's flag alone."""
     panels = rows.groupby(["metric", "env_id", "flag"])
     figure, axes = analyze.facets([analyze.short(x) for (_, x, _), _ in panels], 2, 1.8)
@@ -41,23 +41,19 @@ def figure_of(runs: list[analyze.Run], rows: DataFrame) -> Figure:
         common = {"x": "x", "y": "value", "ax": ax, "legend": False}
         sns.lineplot(own, style="family", dashes=False, color="0.75", errorbar=None, **common)
         for arm, seeds in own.groupby("arm"):
-            style = {"color": analyze.colours_of(runs)[arm], "marker": "o", "err_style": "bars"}
+            style = {"color": analyze.colours_of(arms)[arm], "marker": "o", "err_style": "bars"}
             sns.lineplot(seeds, errorbar=analyze.student_interval, **style, **common)
         ax.set_xticks(range(len(ticks)), [textwrap.fill(x, 36 // len(ticks) + 4) for x in ticks])
         ax.set(xlabel="--" + flag.replace("_", "-"), xlim=(-0.5, len(ticks) - 0.5))
         ax.set_ylabel(textwrap.fill(analyze.METRICS[metric], 24))
-    return analyze.with_legend(figure, runs, rows, "Mean and 95% interval over seeds")
+    return analyze.with_legend(figure, arms, rows, "Mean and 95% interval over seeds")
 
 
 def draw(paths: list[str], report: Path) -> None:
-    runs, _, _ = analyze.open_runs(analyze.Args(list(map(Path, paths))), lambda _: None)
-    if len(rows := rows_of(runs)):
+    arms, _, _ = analyze.open_arms(analyze.Args(list(map(Path, paths))), lambda _: None)
+    if len(rows := rows_of(arms)):
         analyze.plt.switch_backend("agg")
         with analyze.plt.rc_context(analyze.PRINT_STYLE):
-            figure = figure_of(runs, rows)
-            files = {}
-            for kind in "png", "pdf":
-                figure.savefig(file := io.BytesIO(), format=kind, dpi=200)
-                files[f"grid.{kind}"] = file.getvalue()
+            files = analyze.pictures_of("grid", figure_of(arms, rows))
         analyze.write_report(report / "grid", files)
         print(f"the score against each flag: {report / 'grid' / 'grid.png'}")

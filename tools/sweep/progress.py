@@ -53,7 +53,13 @@ def shown(jobs: list[Job]) -> Iterator[None]:
     pause = max(1, len(jobs) / 200) if sys.stderr.isatty() else 60  # a log file gets few lines
     has_ended = threading.Event()
 
+    warned: set[Path] = set()
+
     def redraw() -> None:
+        for path in {job.run_dir / "warning.txt" for job in jobs} - warned:
+            if path.exists() and (text := path.read_text(encoding="utf-8")):
+                bar.write(f"warning: {path.parent}: {text}")
+                warned.add(path)
         bar.n, bar.total = steps_of(jobs)
         bar.set_postfix_str(f"{sum(job.finished for job in jobs)} of {len(jobs)} runs")
 
