@@ -118,6 +118,17 @@ def test_progress_counts_the_steps_of_runs_that_are_under_way(tmp_path):
     assert progress.steps_of(jobs) == (1480, 7000)
 
 
+def test_a_runs_warning_is_shown_once_and_while_it_trains(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    (tmp_path / "warning.txt").write_text("it keeps too much")
+    with progress.shown([Job(Path(), [], tmp_path)]):
+        deadline = time.monotonic() + 30
+        while "it keeps too much" not in capsys.readouterr().out:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    assert not capsys.readouterr().out
+
+
 def test_the_bar_shows_steps_and_the_time_left(command, capsys):
     command("--script mine.py --seeds 1-2")
     assert re.search(r"1.02k/1.02k \[00:\d\d<00:00, .*step/s, 2 of 2 runs", capsys.readouterr().err)
