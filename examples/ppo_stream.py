@@ -1168,7 +1168,7 @@ def record_videos(args: Args, agent: Agent) -> None:
 # ==== Fingerprint =================================================================================
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"fa3c5f59"  # of the rest of this file. It no longer fits after an edit
+CHECKSUM = b"a6c2a73c"  # of the rest of this file. It no longer fits after an edit
 IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
 
 PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]
@@ -1532,7 +1532,8 @@ def bytes_in(thing: Any, seen: dict[int, Any]) -> int:
 def sizes_of(kept: dict[str, Any]) -> Counter[str]:
     """The bytes in each part of the agent, of `kept` and of the globals, but the optimiser."""
     agent = kept["agent"]
-    parts = {f"agent.{name}": x for name, x in [*agent.named_children(), *vars(agent).items()]}
+    own = [*agent.named_children(), *agent.named_buffers(recurse=False), *vars(agent).items()]
+    parts = {f"agent.{name}": x for name, x in own}
     parts |= kept
     parts |= {name: x for name, x in globals().items() if not name.startswith("__")}
     seen = {id(kept["optimizer"]): None, id(SOURCE): None}

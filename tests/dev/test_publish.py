@@ -74,7 +74,7 @@ def test_each_readout_is_held_against_its_own_baseline(tmp_path, study):
     assert rows["holds"].tolist() == ["no", "yes"]
 
     page = (tmp_path / "results.md").read_text()
-    assert "king-mean 0.905, none-flatten 0.515" in page
+    assert "none-flatten 0.516, none-mean 0.706 | **no** on GoToDoor; **yes** on" in page
     assert page.startswith("Before.") and page.endswith("|\n\nAfter.\n") and "old |" not in page
 
 

@@ -298,8 +298,8 @@ def test_a_streams_metrics_see_every_task_met_so_far(tmp_path):
     source = (ROOT / "examples" / "ppo_stream.py").read_text()
     mark = "    # EDIT: a metric goes here"
     counted = source.replace(mark, f'    metrics["views"] = len(views)\n{mark}')
-    (tmp_path / "mine.py").write_text(counted)
+    (tmp_path / "my_task.py").write_text(counted)
     flags = [*tiny("task"), *SHORT_STREAM, "--total-timesteps", 128, "--looks", 1]
-    train(tmp_path / "mine.py", tmp_path / "run", *flags, "--env-ids", *SMALL_TASKS[:2])
+    train(tmp_path / "my_task.py", tmp_path / "run", *flags, "--env-ids", *SMALL_TASKS[:2])
     views = table(tmp_path / "run", "metrics").query("name == 'views'")["value"]
     assert (views.iloc[0], views.iloc[-1]) == (256, 512)

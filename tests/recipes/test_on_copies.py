@@ -11,6 +11,7 @@ import tyro
 import recipe
 from harness import ROOT, SHORT_STREAM, assert_same_run, config, load, train
 from sweep import tiers
+from variants.notes import recipes_in
 
 STREAM = ROOT / "examples" / "ppo_stream.py"
 CONTINUAL = "ewc l2 replay reservoir sure_rehearsal shrink_perturb reset task_id packnet joint"
@@ -47,7 +48,7 @@ def test_a_method_fits_the_examples_and_their_copies(tmp_path, example, name):
     (tmp_path / "mine.py").write_text(with_own_lines(path.read_text()))
     variant = recipe.apply(name, path)
     assert sorted(code_of(recipe.apply(name, tmp_path / "mine.py"))) == sorted(code_of(variant))
-    assert name in recipe.recipes_in(variant)
+    assert name in recipes_in(variant)
 
 
 @pytest.mark.parametrize("name", ["ewc", "packnet", "reservoir", "sure_rehearsal", "joint"])
