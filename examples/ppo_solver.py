@@ -617,11 +617,8 @@ class Wins(nn.Module):
     """The newest steps of episodes that paid, in a ring.
 
     The agent keeps the newest steps of the episodes that it won, each with its discounted return G.
-    Loops are cut out. A loop ends in the place and with the view of its start, earns nothing, and
-    leaves no door or thing changed. The place is read from the world, in training only. A loop that
-    changes something hidden, such as how much of a mission is done, is cut by mistake. Each
-    minibatch draws some, and with gap = max(G - value, 0) the loss gains -gap x log-probability and
-    a small pull on the value.
+    Each minibatch draws some, and with gap = max(G - value, 0) the loss gains -gap x
+    log-probability and a small pull on the value.
 
     Source: self-imitation learning (Oh et al. 2018), which keeps every episode whole and draws its
     steps by their gap.
@@ -655,7 +652,13 @@ class Wins(nn.Module):
 
 
 class NoteWins(gym.Wrapper):
-    """Adds the view, the action and G of each step of a won episode to `wins`, without loops."""
+    """Adds the view, the action and G of each step of a won episode to `wins`, without loops.
+
+    A loop ends in the place and with the view of its start, earns nothing, and leaves no door or
+    thing changed. The agent works out its place from its own actions and views, as if actions 0, 1
+    and 2 turn left, turn right and step forward. With other moves, or where a loop changes
+    something hidden, useful steps between two equal views may be cut. Scores stay true.
+    """
 
     def __init__(self, env: gym.Env, wins: list[tuple[Array, int, float]], gamma: float) -> None:
         super().__init__(env)
@@ -664,16 +667,24 @@ class NoteWins(gym.Wrapper):
 
     def reset(self, **options: Any) -> tuple[Array, Any]:
         self.view, info = super().reset(**options)
+        self.pose = (0, 0, 0)  # x, y and quarter turns to the right, from the start
         self.path: dict[Any, tuple[Array, int, float]] = {}  # by state, in order
         self.changes: set[Any] = set()  # what sets the world apart from that at the start
         return self.view, info
 
-    def pose(self) -> tuple[int, ...]:
-        world: Any = self.unwrapped
-        return (*world.agent_pos, world.agent_dir)
+    def pose_after(self, action: int, view: Array) -> tuple[int, int, int]:
+        x, y, heading = self.pose
+        if action < 2:
+            return x, y, (heading + (1 if action else -1)) % 4
+
+        was_free = self.view[len(view) // 2, -2, 0] == OBJECT_TO_IDX["empty"]
+        if action == 2 and (was_free or (view[..., 0] != self.view[..., 0]).any()):
+            dx, dy = [(0, -1), (1, 0), (0, 1), (-1, 0)][heading]
+            return x + dx, y + dy, heading
+        return self.pose
 
     def step(self, action: int) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
-        pose = self.pose()
+        pose = self.pose
         state = (pose, self.view.tobytes(), frozenset(self.changes))
         while state in self.path:  # all is as it was before, so that was a loop
             self.path.popitem()
@@ -681,7 +692,8 @@ class NoteWins(gym.Wrapper):
         view, reward, terminated, truncated, info = super().step(action)
         self.path[state] = (self.view, action, info["task_reward"])
         faced = [x[len(view) // 2, -2, :3].tobytes() for x in (self.view, view)]
-        if self.pose() == pose and faced[0] != faced[1]:  # undoing it takes both out again
+        self.pose = self.pose_after(action, view)
+        if self.pose == pose and faced[0] != faced[1]:  # undoing it takes both out again
             self.changes ^= {(pose, cell) for cell in faced}
         if info["task_reward"] > 0:
             self.changes.add(len(self.path))
@@ -1282,7 +1294,7 @@ def record_videos(args: Args, agent: Agent) -> None:
 # ==== Fingerprint =================================================================================
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"e1f0bff9"  # of the rest of this file. It no longer fits after an edit
+CHECKSUM = b"42b25de1"  # of the rest of this file. It no longer fits after an edit
 IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
 
 PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]

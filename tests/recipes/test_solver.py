@@ -1,10 +1,14 @@
 """The parts of the solver: the mask, self-imitation, two bonuses and the encoder."""
 
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from minigrid.core.constants import OBJECT_TO_IDX
+from minigrid.core.grid import Grid
+from minigrid.minigrid_env import MiniGridEnv
 
 import recipe
 from harness import ROOT, load, run, scalars, table, train, warnings_of, weights
@@ -78,6 +82,43 @@ def kept_of(variant, env_id, actions):
     for action in actions:
         env.step(action)
     return [action for _, action, _ in reversed(wins)], wins[-1][2]
+
+
+@pytest.mark.parametrize("task", ["DoorKey-5x5", "MultiRoom-N2-S4", "Empty-16x16", "MemoryS7"])
+def test_the_place_that_it_works_out_is_the_true_one(make, task):
+    variant = make("self_imitation", "ppo_cnn_task")
+    env = variant.NoteWins(variant.make_env(variant.Args(), f"MiniGrid-{task}-v0"), [], gamma=0.9)
+    world = env.unwrapped
+    rng = np.random.default_rng(0)
+    for layout in range(10):
+        env.reset(seed=layout)
+        start, ahead, right = np.array(world.agent_pos), world.dir_vec, world.right_vec
+        while not any(env.step(int(rng.choice([0, 1, 2, 2, 2, 3, 4, 5])))[2:4]):
+            x, y, _ = env.pose
+            assert tuple(start + x * right - y * ahead) == tuple(world.agent_pos)
+
+
+@pytest.mark.parametrize("name", ["ppo_solver.py", "ppo_stream.py"])
+def test_an_example_trains_with_the_world_hidden(name, tmp_path, monkeypatch):
+    example = load(ROOT / "examples" / name)
+    support = example.main.__code__.co_firstlineno
+
+    def guarded(thing, attribute):
+        caller = sys._getframe(1).f_code
+        is_agents = caller.co_filename == example.__file__ and caller.co_firstlineno < support
+        assert attribute == "spec" or not is_agents, f"{caller.co_name} reads {attribute}"
+        return object.__getattribute__(thing, attribute)
+
+    for kind in MiniGridEnv, Grid:
+        monkeypatch.setattr(kind, "__getattribute__", guarded, raising=False)
+    flags = "--env-ids MiniGrid-Unlock-v0 --total-timesteps 100 --phase-steps 100 --task-steps 100"
+    flags += " --eval-episodes 0 --no-cuda" + (" --looks 1" if "stream" in name else "")
+    monkeypatch.setattr("sys.argv", [name, *flags.split(), "--run-dir", str(tmp_path)])
+    example.main()
+    assert (tmp_path / "finished").exists()
+
+    with pytest.raises(AssertionError, match="reads unwrapped"):  # so the guard works
+        example.GridView(gym.make(ROOM).unwrapped, example.Args())
 
 
 def test_equal_views_in_different_places_are_no_loop(make):
