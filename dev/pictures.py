@@ -82,7 +82,8 @@ def all_tasks(results: Path) -> None:
     labels = [f"{x}: {y.loc[ids, 'solved'].sum()} of {len(ids)} solved" for x, y in tables.items()]
     lines = [Line2D([], [], color=colour, linewidth=5) for colour in analyze.COLOURS[:2]]
     figure.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
-    figure.suptitle("Steps until 90% of 200 fresh episodes are won, on one seed")
+    title = "Steps until 90% of 200 fresh episodes are won, on one seed"
+    figure.suptitle(f"{title}. Only the solver has to learn to walk")
     figure.savefig(results / "all" / "tasks.png", dpi=150)
 
 
