@@ -104,8 +104,7 @@ def is_on(env_id: str, run: analyze.Run) -> bool:
 def encoders(results: Path) -> DataFrame:
     """A seed's score in larger rooms is its mean over them."""
     arms = analyze.load(results / "encoders" / "runs.zip")
-    columns = {"area": "Learning", "final_return": "Final", "unseen_gap": "Lost"}
-    columns["heldout_return"] = "Larger"
+    columns = {"final_return": "Final", "heldout_return": "Larger"}
     rows = []
     for label, (env_id, *_) in ROOMS.items():
         own = analyze.restricted(arms, partial(is_on, env_id))
@@ -114,7 +113,6 @@ def encoders(results: Path) -> DataFrame:
         found = analyze.arm_rows(analyze.best_first(own, scores, columns), scores, columns)
         rows += [{"Task": label} | row for row in found]
     table = DataFrame(rows)[["Task", "Arm", *columns.values()]]
-    table["Lost"] = table["Lost"].map(str)  # no marks: failing loses least
     table["Task"] = table["Task"].mask(table["Task"].duplicated(), "")
     return table
 
@@ -128,7 +126,7 @@ def sequence(results: Path) -> DataFrame:
 def stream(results: Path) -> DataFrame:
     """The smaller reservoirs have a picture of their own."""
     table = benchmark.table(analyze.load(results / "stream" / "runs.zip"))
-    hidden = ["Seeds", "Final success"]
+    hidden = ["Seeds", "Final success", "Note"]
     return table[~table["Arm"].str.startswith("reservoir-")].drop(columns=hidden)
 
 
