@@ -34,7 +34,7 @@ def looks(results: Path, arms: list[analyze.Arm]) -> None:
 def memory(results: Path) -> None:
     """A reservoir without views is fine-tuning."""
     views = {"fine-tuning": 0} | RESERVOIRS
-    scores = analyze.scores(results / "stream" / "runs.zip").query("env_id == 'all'")
+    scores = analyze.score(analyze.load(results / "stream" / "runs.zip")).query("env_id == 'all'")
     scores = scores.assign(views=scores["arm"].map(views)).dropna(subset="views")
     measures = {"lifetime_return": "lifetime return", "final_performance": "final return"}
 

@@ -10,7 +10,7 @@ import torch
 import tyro
 from mp_ppo.stream import Stream
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 
 @dataclass
@@ -31,12 +31,18 @@ def copies(make_env: Callable[[], gym.Env]) -> DummyVecEnv:
 def main() -> None:
     args = tyro.cli(Args)
     torch.set_num_threads(1)
-    envs = copies(lambda: args.make_env(args.tasks()[0]))  # only to show the spaces
+    first = copies(lambda: args.make_env(args.tasks()[0]))  # only to show the spaces
+    envs = VecNormalize(first, gamma=0.98)
     settings: Any = dict(n_steps=50, batch_size=250, n_epochs=4, gamma=0.98, ent_coef=0.01)
     model = PPO("MlpPolicy", envs, args.learning_rate, seed=args.seed, device="cpu", **settings)
-    weights = model.policy.state_dict()
-    for phase in args.phases(lambda view: model.predict(one_hot(view))[0], weights, "nothing"):
-        model.set_env(copies(phase.make_env))
+
+    def policy(view: np.ndarray) -> np.ndarray:
+        return model.predict(envs.normalize_obs(one_hot(view)))[0]
+
+    keeps = {"weights": model.policy.state_dict(), "statistics": (envs.obs_rms, envs.ret_rms)}
+    for phase in args.phases(policy, keeps, told="nothing"):
+        envs.venv = copies(phase.make_env)  # the running statistics carry over
+        model.set_env(envs)
         model.learn(phase.steps, reset_num_timesteps=False)
 
 
