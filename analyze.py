@@ -372,7 +372,8 @@ def as_key(settings: Any) -> str:
 def is_contested(runs: list[Run], kind: str, place: str) -> bool:
     """Whether the runs disagree about an input, and not just since each seed has its own."""
     seen = {(run.seed, run.inputs[kind][place]) for run in runs if place in run.inputs[kind]}
-    seeds, values = map(set, zip(*seen, strict=True))
+    seeds = {seed for seed, _ in seen}
+    values = {value for _, value in seen}
     is_by_seed = len(seen) == len(seeds) == len(values) >= INPUTS[kind]
     return len(values) > 1 and not is_by_seed
 
@@ -498,21 +499,23 @@ def is_reference(task: str, key: str, sequence: Run, run: Run) -> bool:
 
 
 def named(arms: list[Arm], text: str, problem: str) -> tuple[Arm, str]:
-    """Splits ARM=TEXT. Both sides may hold a `=`, so the longest name wins."""
-    fitting = [arm for arm in arms if text.startswith(f"{arm.name}=")]
+    """Splits ARM or ARM=TEXT. Both sides may hold a `=`, so the longest name wins."""
+    fitting = [arm for arm in arms if f"{text}=".startswith(f"{arm.name}=")]
     require(fitting, f"{problem}. The arms are {[arm.name for arm in arms]}")
     arm = max(fitting, key=lambda arm: len(arm.name))
-    return arm, text[len(arm.name) + 1 :]
+    return arm, text[len(arm.name) + 1 :].strip()
 
 
 def label_arms(arms: list[Arm], labels: Sequence[str], chosen: Sequence[str] = ()) -> list[Arm]:
     """Apply --label and --arm."""
     texts = dict(named(arms, text, f"--label {text} is not ARM=TEXT") for text in labels)
-    shown = dict(named(arms, f"{text}=", f"--arm {text} is no arm") for text in chosen)
+    for arm, text in texts.items():
+        require(text, f"--label {arm.name} is not ARM=TEXT")
+    shown = dict(named(arms, text, f"--arm {text} is no arm") for text in chosen)
 
     labelled = []
     for arm in shown or arms:
-        label = shown.get(arm, "")[:-1].strip() or texts.get(arm, "").strip() or arm.name
+        label = shown.get(arm) or texts.get(arm, arm.name)
         if arm.is_imported:
             label += " (training returns)"
         labelled.append(replace(arm, label=label))
@@ -917,25 +920,29 @@ def recovery_tests(a: DataFrame, b: DataFrame, measure: str) -> Iterator[Row]:
         yield dict(row, test=f"{measure}_levene", statistic=statistic, df=len(a) + len(b) - 2, p=p)
 
 
+def pair_tests(a: Arm, b: Arm, deltas: DataFrame, complete: Any) -> Iterator[Row]:
+    if a.experiment == "domain":
+        yield from delta_tests(deltas, a.label, b.label)
+        return
+    for measure in "recovery_mean", "recovery_max":
+        keys = [(a.label, measure), (b.label, measure)]
+        if all(key in complete for key in keys):
+            yield from recovery_tests(complete[keys[0]], complete[keys[1]], measure)
+
+
 def paper_tests(arms: list[Arm], pairs: list[Pair]) -> DataFrame:
     """paper_tests.csv. Episodes and switches are not independent, so these p are too small."""
     deltas = pool_deltas(arms)
     complete = {key: x.dropna() for key, x in recoveries(arms).items() if len(x.dropna())}
-    tests = [(arm, arm, stage_tests(table, measure)) for (arm, measure), table in complete.items()]
 
-    for first, second in pairs:
-        if why_unlike(first, second):
-            continue
-        a, b = first.label, second.label
-        if first.experiment == "domain":
-            tests.append((a, b, delta_tests(deltas, a, b)))
-            continue
-        for x in "recovery_mean", "recovery_max":
-            if (a, x) in complete and (b, x) in complete:
-                tests.append((a, b, recovery_tests(complete[a, x], complete[b, x], x)))
-
-    rows = [dict(arm_a=a, arm_b=b, env_id="all") | row for a, b, own in tests for row in own]
-    return DataFrame(rows, columns=PAPER_COLUMNS)
+    rows = []
+    for (arm, measure), table in complete.items():
+        rows += [dict(row, arm_a=arm, arm_b=arm) for row in stage_tests(table, measure)]
+    for a, b in pairs:
+        if not why_unlike(a, b):
+            tests = pair_tests(a, b, deltas, complete)
+            rows += [dict(row, arm_a=a.label, arm_b=b.label) for row in tests]
+    return DataFrame([{"env_id": "all"} | row for row in rows], columns=PAPER_COLUMNS)
 
 
 def training_curves(arms: list[Arm]) -> DataFrame:

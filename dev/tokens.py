@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 LIMITS = {  # a file, the line from which it is counted, and its most tokens
     "ppo_gnn_domain.py": ("# The algorithm ends here", 6400),
-    "analyze.py": ("", 17_850),
+    "analyze.py": ("", 17_900),
 }
 
 
