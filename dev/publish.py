@@ -22,7 +22,7 @@ import pictures  # noqa: E402
 import tables  # noqa: E402
 from claims import CLAIMS, Claim  # noqa: E402
 from sweep.suites import MARGIN, SUITES, design_of  # noqa: E402
-from sweep.tiers import CEILING, SB3_ARM  # noqa: E402
+from sweep.tiers import OUTSIDE_ARMS  # noqa: E402
 
 FIGURES = {  # each suite that gets CSV files, with its figures
     "paper": ("figure3.png", "figure4.png", "domains.png", "tasks.png"),
@@ -53,7 +53,7 @@ def load_suite(suite: str, pack: Path) -> list[analyze.Arm]:
     arms, _, _ = analyze.open_arms(analyze.Args([pack]), refuse)
     known = {arm for x in CLAIMS if x.suite == suite for arm in (x.arm, x.against)}
     known |= {name for x in SUITES[suite] for name in re.findall(r"--exp-name (\S+)", x.flags)}
-    known |= references_of(arms) | {CEILING, SB3_ARM}
+    known |= references_of(arms) | OUTSIDE_ARMS
     if strangers := [arm.name for arm in arms if arm.name not in known]:
         raise ValueError(f"{pack} holds {strangers[0]}, which is not an arm of {suite}")
     return analyze.label_arms(arms, [f"{x.name}={claims.name_of(x.name)}" for x in arms])

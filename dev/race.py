@@ -1,63 +1,71 @@
-"""Race examples/ppo_solver.py against Stable-Baselines3's PPO.
+"""Race the solver and the hierarchical agent against Stable-Baselines3's PPO.
 
-    python dev/race.py --check    does Stable-Baselines3 reach the return that its zoo publishes?
-    python dev/race.py            the race; it skips the rows that --out holds
+    python dev/race.py search    find the rival's quickest set-up, on seeds above 100
+    python dev/race.py race      on an idle machine
 
-Each trains on one thread until its last 100 episodes reach the task's target on average. The solver
-goes first. Stable-Baselines3 then gets 20 times its CPU time. On a task's first seed it starts
-twice: with its zoo's settings, and with the CNN of MiniGrid's training guide. The better goes on.
+Each contestant trains on one thread, until its last 100 episodes reach the task's target on average
+or its CPU time is up. All get the scripts' quick view. Rows that the CSV files hold are skipped.
 """
 
 import contextlib
-import csv
 import importlib
 import io
 import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import torch
 import tyro
 from minigrid.wrappers import FlatObsWrapper, ImgObsWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path += [str(ROOT / "tools"), str(ROOT / "examples")]
-from sweep.suites import ZOO  # noqa: E402
+sys.path.append(str(ROOT / "examples"))
+OURS = {name: importlib.import_module(f"ppo_{name}") for name in ("solver", "hierarchical")}
 
-PATIENCE = 20
+
+class Task(NamedTuple):
+    target: float
+    seconds: float = 60
+    seeds: tuple[int, ...] = (1, 2, 3)
+
+
+TASKS = {
+    "Empty-Random-5x5": Task(0.948),
+    "DoorKey-5x5": Task(0.94),
+    "Unlock": Task(0.945),
+    "DoorKey-8x8": Task(0.9),
+    "MultiRoom-N4-S5": Task(0.683),
+    "KeyCorridorS6R3": Task(0.75, 240, seeds=(1,)),
+}
+SEARCHED = list(TASKS)[:3]  # the harder tasks get the best set-up of the last of these
+SEARCH_SEEDS = (101, 102)
+SEARCH_SECONDS = 30
 
 
 @dataclass
 class Args:
-    tasks: tuple[str, ...] = (
-        "Empty-Random-5x5",
-        "DoorKey-5x5",
-        "Unlock",
-        "DoorKey-8x8",
-        "MultiRoom-N4-S5",
-    )
-    """rows of the suite zoo"""
-    seeds: tuple[int, ...] = (1, 2, 3)
-    out: Path = ROOT / "docs" / "results" / "zoo" / "race.csv"
-    """gets a row for each task, seed and agent"""
-    check: bool = False
-    """train with the zoo's settings for its 100,000 steps on DoorKey-5x5, and print the return"""
+    stage: tyro.conf.Positional[Literal["search", "race"]]
+    out: Path = ROOT / "docs" / "results" / "race"
+    """the folder of search.csv and race.csv"""
 
 
+# ==== The judge ===================================================================================
 class Result(NamedTuple):
     reached: bool
     steps: int
@@ -72,7 +80,7 @@ class Over(Exception):
 class Judge:
     """Watches one contestant's training episodes and its CPU time."""
 
-    def __init__(self, target: float, seconds: float = float("inf")) -> None:
+    def __init__(self, target: float, seconds: float) -> None:
         self.target = target
         self.limit = seconds
         self.returns = deque([0.0] * 100, maxlen=100)
@@ -93,12 +101,39 @@ class Judge:
         return True
 
 
-# ==== The contestants =============================================================================
-def with_zoo_settings(env_id: str, seed: int) -> PPO:
+# ==== The rival's set-ups =========================================================================
+FIRST_PLACES = (20 * np.arange(7 * 7)[:, None] + [0, 11, 17]).ravel()  # of types, colours, states
+
+
+def quick_env(env_id: str) -> gym.Env:
+    env = gym.make(env_id, disable_env_checker=True)
+    OURS["solver"].prepare_world(OURS["solver"].Args(), env.unwrapped)
+    return env
+
+
+def one_hot(observation: dict[str, Any]) -> np.ndarray:
+    cells = np.zeros(7 * 7 * 20, np.float32)
+    cells[FIRST_PLACES + observation["image"].ravel()] = 1
+    return cells
+
+
+def on_one_hot_cells(env_id: str, seed: int, copies: int = 20, **changes: Any) -> PPO:
+    """The solver's own settings for PPO, with normalised inputs and rewards."""
+
+    def make() -> gym.Env:
+        space = gym.spaces.Box(0, 1, (7 * 7 * 20,))
+        return gym.wrappers.TransformObservation(quick_env(env_id), one_hot, space)
+
+    settings: Any = dict(learning_rate=1e-3, n_steps=50, batch_size=250, n_epochs=4, ent_coef=0.01)
+    envs = VecNormalize(make_vec_env(make, copies, seed), gamma=0.98)
+    return PPO("MlpPolicy", envs, gamma=0.98, seed=seed, device="cpu", **settings | changes)
+
+
+def as_in_its_zoo(env_id: str, seed: int) -> PPO:
     """As in hyperparams/ppo.yml of rl_zoo3. The rest are Stable-Baselines3's defaults."""
 
     def make() -> gym.Env:  # in FlatObsWrapper's uint8, a normalised -3.0 would be stored as 253
-        return gym.wrappers.DtypeObservation(FlatObsWrapper(gym.make(env_id)), np.float32)
+        return gym.wrappers.DtypeObservation(FlatObsWrapper(quick_env(env_id)), np.float32)
 
     envs = VecNormalize(make_vec_env(make, n_envs=8, seed=seed))
     return PPO("MlpPolicy", envs, 2.5e-4, n_steps=128, seed=seed, device="cpu")
@@ -116,93 +151,96 @@ class GuideCNN(BaseFeaturesExtractor):
         return self.layers(views)
 
 
-def with_guide_cnn(env_id: str, seed: int) -> PPO:
+def as_in_minigrids_guide(env_id: str, seed: int) -> PPO:
     network = {"features_extractor_class": GuideCNN}
-    env = ImgObsWrapper(gym.make(env_id))
+    env = ImgObsWrapper(quick_env(env_id))
     return PPO("CnnPolicy", env, policy_kwargs=network, seed=seed, device="cpu")
 
 
-RIVALS = {"sb3-zoo": with_zoo_settings, "sb3-cnn": with_guide_cnn}
+SETUPS: dict[str, Callable[[str, int], PPO]] = {
+    "one-hot": on_one_hot_cells,
+    "one-hot-rate-0.003": partial(on_one_hot_cells, learning_rate=3e-3),
+    "one-hot-rate-0.0003": partial(on_one_hot_cells, learning_rate=3e-4),
+    "one-hot-short-rollouts": partial(on_one_hot_cells, n_steps=25),
+    "one-hot-40-copies": partial(on_one_hot_cells, copies=40, n_steps=25),
+    "one-hot-no-entropy": partial(on_one_hot_cells, ent_coef=0.0),
+    "zoo": as_in_its_zoo,
+    "guide": as_in_minigrids_guide,
+}
 
 
-def theirs(rival: str, task: str, seed: int, seconds: float) -> Result:
-    judge = Judge(ZOO[task].target, seconds)
-    model = RIVALS[rival](ZOO[task].env_id, seed)
-    with contextlib.suppress(Over):
-        model.learn(10**9, lambda names, _: judge.watch(model.n_envs, names["infos"]))
-    return judge.result()
+# ==== One run =====================================================================================
+def train_theirs(setup: str, env_id: str, seed: int, judge: Judge) -> None:
+    model = SETUPS[setup](env_id, seed)
+    model.learn(10**9, lambda names, _: judge.watch(model.n_envs, names["infos"]))
 
 
-def ours(task: str, seed: int) -> Result:
-    script = importlib.import_module("ppo_solver")
-    judge = Judge(ZOO[task].target)
+def train_ours(agent: str, env_id: str, seed: int, judge: Judge) -> None:
+    script = OURS[agent]
     advance = script.Run.advance
 
     def watched(run: Any, steps: int, episodes: list[Any], scalars: dict[str, float]) -> None:
         advance(run, steps, episodes, scalars)
         judge.watch(steps, episodes)
 
-    flags = f"--env-ids {ZOO[task].env_id} --eval-episodes 0 --seed {seed} --no-cuda --run-dir"
+    flags = f"--env-ids {env_id} --total-timesteps {10**9} --eval-episodes 0 --seed {seed}"
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(script.Run, "advance", watched),
-        patch("sys.argv", ["race", *flags.split(), folder]),
+        patch("sys.argv", ["race", *flags.split(), "--no-cuda", "--run-dir", folder]),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
-        contextlib.suppress(Over),
     ):
         script.main()
-    return judge.result()
 
 
-# ==== The race ====================================================================================
-def heat(task: str, seed: int, rivals: list[str]) -> dict[str, Result]:
-    """A second rival stops once it is slower than a first that reached the target."""
-    results = {"solver": ours(task, seed)}
-    limit = PATIENCE * results["solver"].seconds
-    for rival in rivals:
-        results[rival] = theirs(rival, task, seed, limit)
-        limit = min(limit, results[rival].seconds)
-    return results
+def timed(path: Path, task: str, seed: int, agent: str, seconds: float) -> float:
+    """The run's CPU seconds. Unless the file has its row, it is made now."""
+    if not path.exists():
+        path.write_text(",".join(["task", "seed", "agent", *Result._fields]) + "\n")
+    known = pd.read_csv(path, index_col=["task", "seed", "agent"])["seconds"].to_dict()
+    if (task, seed, agent) in known:
+        return known[task, seed, agent]
+
+    judge = Judge(TASKS[task].target, seconds)
+    train = train_ours if agent in OURS else train_theirs
+    with contextlib.suppress(Over):
+        train(agent, f"MiniGrid-{task}-v0", seed, judge)
+    result = judge.result()
+    with open(path, "a") as file:
+        print(task, seed, agent, *result, sep=",", file=file)
+    print(task, seed, agent, result, flush=True)
+    return result.seconds
 
 
-def better_rival(rows: list[dict[str, str]]) -> str:
-    """On the first seed: the first to reach the target, or else the one that came closer."""
-    rivals = [row for row in rows if row["agent"] in RIVALS][: len(RIVALS)]
-    finished = [row for row in rivals if row["reached"] == "True"]
-    if finished:
-        return min(finished, key=lambda row: float(row["seconds"]))["agent"]
-    return max(rivals, key=lambda row: float(row["mean_return"]))["agent"]
-
-
-def race(args: Args) -> None:
-    if not args.out.exists():
-        args.out.write_text(",".join(["task", "seed", "agent", *Result._fields]) + "\n")
-    for seed, task in [(seed, task) for seed in args.seeds for task in args.tasks]:
-        rows = [x for x in csv.DictReader(args.out.read_text().splitlines()) if x["task"] == task]
-        if any(row["seed"] == str(seed) for row in rows):
-            continue
-        results = heat(task, seed, [better_rival(rows)] if rows else list(RIVALS))
-        with open(args.out, "a", newline="") as file:
-            for agent, result in results.items():
-                csv.writer(file, lineterminator="\n").writerow([task, seed, agent, *result])
-                print(task, seed, agent, result, flush=True)
-
-
-def check() -> None:
-    model: Any = with_zoo_settings("MiniGrid-DoorKey-5x5-v0", seed=1).learn(100_000)
-    model.env.training = False
-    mean, _ = evaluate_policy(model, model.env, n_eval_episodes=200, deterministic=False)
-    print(f"DoorKey-5x5, after 100,000 steps: {mean:.3f}")
+# ==== The search and the race =====================================================================
+def search(out: Path, task: str) -> str:
+    """The set-up with the least time over the seeds. One that can no longer win is stopped."""
+    totals: dict[str, float] = {}
+    for setup in SETUPS:
+        best = min(totals.values(), default=np.inf)
+        total = 0.0
+        for seed in SEARCH_SEEDS:
+            if total <= best:
+                seconds = min(SEARCH_SECONDS, best - total + 0.1)  # rows are rounded to 0.1
+                total += timed(out / "search.csv", task, seed, setup, seconds)
+        totals[setup] = total
+    return min(totals, key=totals.__getitem__)
 
 
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
-    if unknown := set(args.tasks) - set(ZOO):
-        sys.exit(f"error: {min(unknown)} is none of {', '.join(ZOO)}")
+    args.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     torch.optim.Adam([torch.zeros(1)])  # its late imports would count for the first contestant
-    check() if args.check else race(args)
+
+    best = {task: search(args.out, task) for task in SEARCHED}
+    print("the rival's set-ups:", best)
+    if args.stage == "race":
+        for name, task in TASKS.items():
+            rival = best.get(name, best[SEARCHED[-1]])
+            for seed, agent in product(task.seeds, [*OURS, rival]):
+                timed(args.out / "race.csv", name, seed, agent, task.seconds)
 
 
 if __name__ == "__main__":

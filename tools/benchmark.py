@@ -19,7 +19,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 import analyze  # noqa: E402
 from analyze import Arm  # noqa: E402
 from stream import BUDGET, Stream  # noqa: E402
-from sweep.tiers import CEILING  # noqa: E402
+from sweep.tiers import CEILING, WALKER  # noqa: E402
 
 COLUMNS = {
     "lifetime_return": "Lifetime return",
@@ -109,7 +109,7 @@ def unranked(arms: list[Arm]) -> dict[str, str]:
 
     notes = {label: "other seeds" for label, own in seeds.items() if own not in commonest}
     for arm in streams:
-        if arm.runs[0].config.get("joint") or arm.name == CEILING:
+        if arm.runs[0].config.get("joint") or arm.name in (CEILING, WALKER):
             notes[arm.label] = "reference"
     return notes | {label: f"no verdict: {fault}" for label, fault in faults(arms).items()}
 

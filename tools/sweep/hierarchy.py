@@ -1,4 +1,4 @@
-"""The studies of examples/ppo_hierarchical.py. Each run is evaluated before and after training."""
+"""The studies of examples/ppo_hierarchical.py. Each run is also evaluated before training."""
 
 from sweep.entry import Entry
 
@@ -32,6 +32,14 @@ LARGER = {
     "Chain": "envs.chain:Chain-v0@length=3 envs.chain:Chain-v0@length=4",
     "ObstructedMaze": "MiniGrid-ObstructedMaze-Full-v1",
 }
+SWITCHED = "envs.switched:Switched-v0"
+SWITCHES = {  # the paper's two experiments, the second for three cycles
+    "domain": f"""--env-ids {SWITCHED} --total-timesteps 140000
+        --eval-env-ids {SWITCHED}@prob=0 {SWITCHED}@prob=1 {SWITCHED}@unseen=True""",
+    "tasks": """--env-ids MiniGrid-Empty-8x8-v0 MiniGrid-GoToDoor-8x8-v0
+        MiniGrid-GoToObject-8x8-N2-v0 --total-timesteps 126000""",
+}
+ARMS = {"graph": "", "no-edges": "--no-edges"}
 
 
 def entry(label: str, name: str, task: tuple[str, int, int], more: str = "") -> Entry:
@@ -43,10 +51,13 @@ def entry(label: str, name: str, task: tuple[str, int, int], more: str = "") -> 
 
 def with_and_without_edges(label: str) -> list[Entry]:
     larger = f"--eval-env-ids {LARGER[label]}" if label in LARGER else ""
-    return [
-        entry(f"{label}-graph", "graph", EDGE_TASKS[label], larger),
-        entry(f"{label}-no-edges", "no-edges", EDGE_TASKS[label], f"--no-edges {larger}"),
-    ]
+    task = EDGE_TASKS[label]
+    return [entry(f"{label}-{arm}", arm, task, f"{own} {larger}") for arm, own in ARMS.items()]
+
+
+def under_a_switch(label: str, arm: str) -> Entry:
+    flags = f"--exp-name {arm} {SWITCHES[label]} --phase-steps 14000 {ARMS[arm]}"
+    return Entry(f"{label}-{arm}", "task", flags, encoders=("hierarchical",), example=SCRIPT)
 
 
 SUITES = {
@@ -57,4 +68,5 @@ SUITES = {
         for part, flags in PARTS.items()
     ],
     "edges": [entry for label in EDGE_TASKS for entry in with_and_without_edges(label)],
+    "switches": [under_a_switch(label, arm) for label in SWITCHES for arm in ARMS],
 }

@@ -265,7 +265,7 @@ DESIGNS = {
     ),
     "stream": Design(
         10,
-        baselines=("fine-tuning", "ewc", "reservoir", "cnn-no-ids"),
+        baselines=("fine-tuning", "ewc", "reservoir", "cnn-no-ids", "narrow-cnn-no-ids"),
         primary=("lifetime_return", "final_performance"),
     ),
     "hierarchical-parts": Design(3, first_seed=101),

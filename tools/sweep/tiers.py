@@ -101,6 +101,8 @@ STREAM = (
 STREAM_IDS = tuple(f"MiniGrid-{name}-v0@max_steps=100" for name in STREAM.split())
 CEILING = "perfect-play"  # the row of dev/ceiling.py
 SB3_ARM = "sb3_stream"  # the row of examples/sb3_stream.py
+WALKER = "hierarchical_stream"  # the row of examples/hierarchical_stream.py
+OUTSIDE_ARMS = {CEILING, SB3_ARM, WALKER}
 SOLVER = Arm("solver+stream", without=("text",))
 GRAPH = Arm("solver+stream+relations", "--max-nodes 12", without=("projections", "text"))
 CNN = Arm("solver+stream+small_cnn+no_ids", "--precision fp32", "cnn", GRAPH.without)
@@ -115,6 +117,10 @@ STREAM_METHODS = {  # each arm's agent, and its one tuned flag
     ),
     "graph-no-ids": (GRAPH, Method("--learning-rate", (0.0001, 0.0003, 0.001, 0.003), 0.0003)),
     "cnn-no-ids": (CNN, Method("--learning-rate", (0.0001, 0.0003, 0.001, 0.003), 0.0003)),
+    "narrow-cnn-no-ids": (
+        CNN.given("--filters", 18),  # as many weights as the graph
+        Method("--learning-rate", (0.0001, 0.0003, 0.001, 0.003), 0.0003),
+    ),
 }
 TUNED = {name: arm.given(x.flag, x.chosen) for name, (arm, x) in STREAM_METHODS.items()}
 RESERVOIRS = {"reservoir-10": 10, "reservoir-100": 100, "reservoir-1000": 1000, "reservoir": 5000}
@@ -183,7 +189,7 @@ def with_a_free_name(tier: Tier, stem: str, flags: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--exp-name", "--exp_name", default=stem)
     given, others = parser.parse_known_args(flags)
-    is_taken = given.exp_name in {*tier.arms, *tier.references, CEILING, SB3_ARM}
+    is_taken = given.exp_name in {*tier.arms, *tier.references, *OUTSIDE_ARMS}
     return [*others, "--exp-name", f"my-{given.exp_name}"] if is_taken else flags
 
 
