@@ -1,4 +1,4 @@
-"""Match and Chain: each layout can be won, and only by what its description says."""
+"""Our own tasks: each layout can be won, and only by what its description says."""
 
 import copy
 from collections import deque
@@ -9,6 +9,8 @@ from gymnasium.utils.env_checker import check_env
 from minigrid.core.actions import Actions
 from minigrid.core.constants import DIR_TO_VEC
 from minigrid.core.world_object import Ball, Door
+
+import ppo_gnn_domain
 
 MATCH = "envs.match:Match-v0"
 CHAIN = "envs.chain:Chain-v0"
@@ -111,3 +113,19 @@ def test_a_chain_has_the_lengths_and_colours_that_it_is_given():
 def test_arguments_that_make_no_layout_are_refused(env_id, options, cause):
     with pytest.raises(ValueError, match=cause):
         gym.make(env_id, **options)
+
+
+@pytest.mark.parametrize(
+    ("domain", "options"),
+    [("original", {"prob": 0}), ("switched", {"prob": 1}), ("unseen", {"unseen": True})],
+)
+def test_switched_shows_what_the_domain_scripts_show(domain, options):
+    args = ppo_gnn_domain.Args()
+    theirs = ppo_gnn_domain.make_eval_env(args, args.env_id, domain)
+    ours = gym.make("envs.switched:Switched-v0", **options)
+    assert (ours.reset(seed=3)[0] == theirs.reset(seed=3)[0]).all()
+    for action in [2] * 5 + [1] + [2] * 5:
+        view, reward, *_ = ours.step(action)
+        their_view, their_reward, *_ = theirs.step(action)
+        assert (view == their_view).all() and reward == their_reward
+    assert reward > 0.9

@@ -1,10 +1,15 @@
 """The input without ids, the graph of relations, and their baseline with random looks."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
+import tyro
 
-from harness import table, train
+import recipe
+from harness import ROOT, load, table, train
+from sweep import tiers
 
 THINGS = np.arange(2, 10)  # MiniGrid's types, from the wall to lava
 KEY, DOOR, BALL, WALL = 5, 4, 6, 2
@@ -92,6 +97,37 @@ def test_every_cell_lies_in_one_node_and_only_the_last_mixes_looks(make, max_nod
     assert (members.sum(1) == 1).all()
     for view, nodes in zip(torch.as_tensor(views).flatten(1, 2), members.bool(), strict=True):
         assert all(len(view[order][node].unique(dim=0)) == 1 for node in nodes[:-1] if node.any())
+
+
+def arm_of_the_stream(name, folder):
+    arm = tiers.STREAM_ARMS[name]
+    path = folder / f"{arm.encoder}.py"
+    path.write_text(recipe.apply(arm.recipes, ROOT / f"ppo_{arm.encoder}_task.py", arm.without))
+    variant = load(path)
+    return variant, tyro.cli(variant.Args, args=arm.flags.split())
+
+
+def test_the_streams_graph_and_its_narrow_cnn_are_of_one_size(tmp_path):
+    sizes = []
+    for name in "graph-no-ids", "narrow-cnn-no-ids":
+        variant, args = arm_of_the_stream(name, tmp_path)
+        sizes.append(sum(x.numel() for x in variant.Agent(args).encoder.parameters()))
+    assert sizes[0] <= sizes[1] <= 1.1 * sizes[0]
+
+
+def test_the_streams_graph_has_a_node_for_all_that_a_view_can_hold(tmp_path):
+    """Four lie at the agent. Walls, empty cells and unseen ones need at most 2 + 2 + 1."""
+    variant, args = arm_of_the_stream("graph-no-ids", tmp_path)
+    for env_id in tiers.STREAM_IDS:
+        env = variant.make_env(args, env_id)
+        for seed in range(20):
+            env.reset(seed=seed)
+            looks = Counter(cell.encode() for cell in env.unwrapped.grid.grid if cell)
+            del looks[WALL, 5, 0]
+            assert 4 + 5 + sum(min(count, 2) for count in looks.values()) <= args.max_nodes
+
+        views = np.array(variant.random_views(args, env_id, 300))
+        assert not members_of(variant, views, 49)[0][:, args.max_nodes :].any()
 
 
 def test_random_looks_are_new_in_each_episode_and_earn_no_bonus_for_that(make):

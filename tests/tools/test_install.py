@@ -61,11 +61,17 @@ def test_an_install_gives_every_command(tmp_path):
 
     command(f"ppo_cnn_domain {flags} --env-id envs.match:Match-v0 --eval-episodes 0")
 
-    shutil.copy(ROOT / "examples" / "sb3_stream.py", tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     short = "--env-ids envs.cue:Cue-v0 --looks 2 --task-steps 1000 --phase-steps 1000"
     flags = f"{short} --total-timesteps 2000 --eval-episodes 1 --run-dir sb3".split()
-    call(sys.executable, "sb3_stream.py", *flags, **options)
+    call(sys.executable, "examples/sb3_stream.py", *flags, **options)
     assert list(benchmark.table(analyze.load(tmp_path / "sb3"))["Told"]) == ["nothing"]
+
+    short = "--env-ids MiniGrid-Empty-5x5-v0 --looks 2 --task-steps 200 --phase-steps 200"
+    flags = f"{short} --total-timesteps 400 --eval-episodes 1 --run-dir walker".split()
+    call(sys.executable, "examples/hierarchical_stream.py", *flags, **options)
+    steps = (1 - analyze.evaluations(tmp_path / "walker").query("success > 0")["return"]) / 0.009
+    assert len(steps) > 0 and (steps - steps.round()).abs().max() < 1e-6  # not discounted
 
     write_project(tmp_path)
     flags = " ".join(FLAGS)
