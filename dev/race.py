@@ -3,8 +3,8 @@
     python dev/race.py search    find the rival's quickest set-up, on seeds above 100
     python dev/race.py race      on an idle machine
 
-Each contestant trains on one thread, until its last 100 episodes reach the task's target on average
-or its CPU time is up. All get the scripts' quick view. Rows that the CSV files hold are skipped.
+Each contestant trains on one thread, until its last 100 episodes reach the task's target on
+average. All get the scripts' quick view. Rows that the CSV files hold are skipped.
 """
 
 import contextlib
@@ -17,7 +17,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
@@ -41,17 +40,17 @@ OURS = {name: importlib.import_module(f"ppo_{name}") for name in ("solver", "hie
 
 class Task(NamedTuple):
     target: float
-    seconds: float = 60
+    patience: int = 3  # the rival gets so many times the solver's time
     seeds: tuple[int, ...] = (1, 2, 3)
 
 
-TASKS = {
+TASKS = {  # the first three targets lie about 0.02 below the best return
     "Empty-Random-5x5": Task(0.948),
     "DoorKey-5x5": Task(0.94),
     "Unlock": Task(0.945),
     "DoorKey-8x8": Task(0.9),
-    "MultiRoom-N4-S5": Task(0.683),
-    "KeyCorridorS6R3": Task(0.75, 240, seeds=(1,)),
+    "MultiRoom-N4-S5": Task(0.683, patience=2, seeds=(1,)),
+    "KeyCorridorS6R3": Task(0.75, patience=1, seeds=(1,)),
 }
 SEARCHED = list(TASKS)[:3]  # the harder tasks get the best set-up of the last of these
 SEARCH_SEEDS = (101, 102)
@@ -160,6 +159,7 @@ def as_in_minigrids_guide(env_id: str, seed: int) -> PPO:
 SETUPS: dict[str, Callable[[str, int], PPO]] = {
     "one-hot": on_one_hot_cells,
     "one-hot-rate-0.003": partial(on_one_hot_cells, learning_rate=3e-3),
+    "one-hot-rate-0.01": partial(on_one_hot_cells, learning_rate=1e-2),
     "one-hot-rate-0.0003": partial(on_one_hot_cells, learning_rate=3e-4),
     "one-hot-short-rollouts": partial(on_one_hot_cells, n_steps=25),
     "one-hot-40-copies": partial(on_one_hot_cells, copies=40, n_steps=25),
@@ -183,7 +183,7 @@ def train_ours(agent: str, env_id: str, seed: int, judge: Judge) -> None:
         advance(run, steps, episodes, scalars)
         judge.watch(steps, episodes)
 
-    flags = f"--env-ids {env_id} --total-timesteps {10**9} --eval-episodes 0 --seed {seed}"
+    flags = f"--env-ids {env_id} --total-timesteps 1000000 --eval-episodes 0 --seed {seed}"
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(script.Run, "advance", watched),
@@ -194,7 +194,7 @@ def train_ours(agent: str, env_id: str, seed: int, judge: Judge) -> None:
         script.main()
 
 
-def timed(path: Path, task: str, seed: int, agent: str, seconds: float) -> float:
+def timed(path: Path, task: str, seed: int, agent: str, seconds: float = np.inf) -> float:
     """The run's CPU seconds. Unless the file has its row, it is made now."""
     if not path.exists():
         path.write_text(",".join(["task", "seed", "agent", *Result._fields]) + "\n")
@@ -239,8 +239,11 @@ def main() -> None:
     if args.stage == "race":
         for name, task in TASKS.items():
             rival = best.get(name, best[SEARCHED[-1]])
-            for seed, agent in product(task.seeds, [*OURS, rival]):
-                timed(args.out / "race.csv", name, seed, agent, task.seconds)
+            for seed in task.seeds:
+                heat = partial(timed, args.out / "race.csv", name, seed)
+                solver_seconds = heat("solver")
+                heat("hierarchical")
+                heat(rival, task.patience * solver_seconds)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,16 @@ def edges(results: Path) -> DataFrame:
     return DataFrame(rows)
 
 
+def race(results: Path) -> DataFrame:
+    """Each seed's CPU seconds."""
+    runs = pd.read_csv(results / "race" / "race.csv")
+    ours = {"solver": "Solver", "hierarchical": "Hierarchical"}
+    runs["who"] = runs["agent"].map(ours).fillna("Stable-Baselines3")
+    runs["shown"] = runs["seconds"].map("{:.1f}".format).where(runs["reached"], "-")
+    cells = runs.groupby(["task", "who"], sort=False)["shown"].agg(" / ".join).unstack(sort=False)
+    return cells[["Stable-Baselines3", *ours.values()]].rename_axis("Task").reset_index()
+
+
 def parts(results: Path) -> DataFrame:
     evals = analyze.evaluations(results / "parts" / "runs.zip").sort_values("seed")
     rows = []
@@ -158,5 +168,5 @@ def tuning_grids(results: Path) -> DataFrame:
     return table.assign(flag=table["flag"].str.removeprefix("--"))
 
 
-TABLES = (zoo, parts, hierarchical, hierarchical_parts, edges, encoders, sequence, stream)
+TABLES = (zoo, race, parts, hierarchical, hierarchical_parts, edges, encoders, sequence, stream)
 MAKERS = {maker.__name__: maker for maker in TABLES}

@@ -15,6 +15,7 @@ HARD = {  # each task's id, its steps, and the episodes of an evaluation
 EARLY = {  # for the parts, stopped while the agent still learns
     "ObstructedMaze-2Dlhb": ("MiniGrid-ObstructedMaze-2Dlhb-v1", 60_000, 16),
     "LockedRoom": ("MiniGrid-LockedRoom-v0", 70_000, 32),
+    "KeyCorridorS6R3": ("MiniGrid-KeyCorridorS6R3-v0", 60_000, 16),
 }
 PARTS = {
     "nothing": "",

@@ -19,10 +19,9 @@ from sweep.tiers import (
 
 
 class Task(NamedTuple):
-    """A row of the zoo: the return to reach, and the steps that a run gets."""
+    """A row of the zoo: a task, and the steps that a run gets."""
 
     env_id: str
-    target: float
     steps: int
     phase_steps: int
     measure: str = "return"
@@ -39,33 +38,31 @@ ENVS = {
     "object": "MiniGrid-GoToObject-8x8-N2-v0",
 }
 ZOO_TASKS = [
-    Task("MiniGrid-DoorKey-8x8-v0", 0.9, 50_000, 10_000),
-    Task("MiniGrid-ObstructedMaze-1Dlh-v0", 0.85, 150_000, 15_000),
-    Task("MiniGrid-UnlockPickup-v0", 0.8, 200_000, 20_000),
-    Task("MiniGrid-KeyCorridorS3R3-v0", 0.8, 160_000, 20_000),
-    Task("MiniGrid-MultiRoom-N6-v0", 0.5, 200_000, 20_000),
-    # What objects+text+count_bonus reaches in twice the steps, less 0.02.
-    Task("MiniGrid-Empty-Random-5x5-v0", 0.948, 20_000, 5000),
-    Task("MiniGrid-DoorKey-5x5-v0", 0.94, 30_000, 5000),
-    Task("MiniGrid-GoToDoor-5x5-v0", 0.934, 30_000, 5000),
-    Task("MiniGrid-Unlock-v0", 0.945, 50_000, 10_000),
-    Task("MiniGrid-LavaCrossingS9N1-v0", 0.923, 60_000, 10_000),
-    Task("MiniGrid-KeyCorridorS3R1-v0", 0.929, 70_000, 10_000),
-    Task("MiniGrid-MultiRoom-N4-S5-v0", 0.683, 140_000, 20_000),
-    Task("BabyAI-GoToLocal-v0", 0.99, 60_000, 20_000, "success", 1000),
-    # PutNear's target is the return in the benchmark of the RL Baselines3 Zoo.
-    Task("MiniGrid-PutNear-6x6-N2-v0", 0.612, 120_000, 20_000),
-    Task("MiniGrid-KeyCorridorS4R3-v0", 0.5, 300_000, 50_000),
-    Task("MiniGrid-ObstructedMaze-2Dlh-v0", 0.5, 300_000, 50_000),
+    Task("MiniGrid-DoorKey-8x8-v0", 50_000, 10_000),
+    Task("MiniGrid-ObstructedMaze-1Dlh-v0", 150_000, 15_000),
+    Task("MiniGrid-UnlockPickup-v0", 200_000, 20_000),
+    Task("MiniGrid-KeyCorridorS3R3-v0", 160_000, 20_000),
+    Task("MiniGrid-MultiRoom-N6-v0", 200_000, 20_000),
+    Task("MiniGrid-Empty-Random-5x5-v0", 20_000, 5000),
+    Task("MiniGrid-DoorKey-5x5-v0", 30_000, 5000),
+    Task("MiniGrid-GoToDoor-5x5-v0", 30_000, 5000),
+    Task("MiniGrid-Unlock-v0", 50_000, 10_000),
+    Task("MiniGrid-LavaCrossingS9N1-v0", 60_000, 10_000),
+    Task("MiniGrid-KeyCorridorS3R1-v0", 70_000, 10_000),
+    Task("MiniGrid-MultiRoom-N4-S5-v0", 140_000, 20_000),
+    Task("BabyAI-GoToLocal-v0", 60_000, 20_000, "success", 1000),
+    Task("MiniGrid-PutNear-6x6-N2-v0", 120_000, 20_000),
+    Task("MiniGrid-KeyCorridorS4R3-v0", 300_000, 50_000),
+    Task("MiniGrid-ObstructedMaze-2Dlh-v0", 300_000, 50_000),
 ]
 ZOO = {task.env_id.partition("-")[2].removesuffix("-v0"): task for task in ZOO_TASKS}
 MAP_TASKS = [
-    Task("MiniGrid-RedBlueDoors-6x6-v0", 0.95, 60_000, 20_000, episodes=32),
-    Task("MiniGrid-MemoryS9-v0", 0.9, 100_000, 20_000),
-    Task("MiniGrid-DoorKey-16x16-v0", 0.95, 100_000, 50_000, episodes=8),
-    Task("MiniGrid-FourRooms-v0", 0.6, 150_000, 50_000, episodes=128),
-    Task("MiniGrid-LockedRoom-v0", 0.6, 250_000, 125_000),
-    Task("MiniGrid-KeyCorridorS6R3-v0", 0.7, 500_000, 250_000, episodes=16),
+    Task("MiniGrid-RedBlueDoors-6x6-v0", 60_000, 20_000, episodes=32),
+    Task("MiniGrid-MemoryS9-v0", 100_000, 20_000),
+    Task("MiniGrid-DoorKey-16x16-v0", 100_000, 50_000, episodes=8),
+    Task("MiniGrid-FourRooms-v0", 150_000, 50_000, episodes=128),
+    Task("MiniGrid-LockedRoom-v0", 250_000, 125_000),
+    Task("MiniGrid-KeyCorridorS6R3-v0", 500_000, 250_000, episodes=16),
 ]
 MAP = {task.env_id.partition("-")[2].removesuffix("-v0"): task for task in MAP_TASKS}
 READING = (  # GoToLocal pays often and soon, and needs no search
