@@ -1,15 +1,15 @@
-"""The manual's own pictures: the encoders, what memory buys, and all of MiniGrid."""
+"""The manual's own pictures: the encoders, what memory buys, and every task of two libraries."""
 
 import re
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from pandas import DataFrame, Series
+from pandas import DataFrame
 
 import analyze
 from sweep.suites import ROOMS
@@ -50,38 +50,38 @@ def memory(results: Path) -> None:
     figure.savefig(results / "stream" / "memory.png", dpi=170)
 
 
-def bar(ax: Axes, y: float, row: Any, colour: str) -> None:
-    ax.barh(y, row["steps"] / 1000, height=0.42, color=colour if row["solved"] else "0.85")
+def bar(ax: Axes, y: float, height: float, row: Any, colour: str) -> None:
+    ax.barh(y, row["steps"] / 1000, height=height, color=colour if row["solved"] else "0.85")
     if not row["solved"]:
         ax.text(11, y, f"missed: {row['success']:.0%} won", va="center", color=colour, fontsize=5)
 
 
-def all_tasks(results: Path) -> None:
-    """Two bars for each task, in three columns, with the families apart."""
-    agents = {"hierarchical agent": "hierarchical.csv", "solver": "tasks.csv"}
-    tables = {x: pd.read_csv(results / "all" / file, index_col=0) for x, file in agents.items()}
-    ids = Series(sorted(tables["solver"].index, key=by_size))
-    rows: list[str] = []
-    for _, family in ids.groupby(ids.str.extract(r"^MiniGrid-(\D+?)(?:-|S?\d|$)")[0]):
-        rows += [*family, ""]
-
-    figure, axes = plt.subplots(1, 3, figsize=(9, 7), layout="constrained")
-    gaps = [i for i, env_id in enumerate(rows) if not env_id]
-    cuts = [min(gaps, key=lambda i: abs(i - k * len(rows) / 3)) + 1 for k in (1, 2, 3)]
-    columns = [rows[start:end] for start, end in pairwise([0, *cuts])]
-    for ax, column in zip(axes, columns, strict=True):
-        shown = {y: env_id for y, env_id in enumerate(column) if env_id}
+def library_panel(panel: Any, library: str, tables: dict[str, DataFrame]) -> None:
+    """A bar for each agent and task, in three columns."""
+    ids = sorted(next(iter(tables.values())).index, key=by_size)
+    height = 0.84 / len(tables)
+    for ax, column in zip(panel.subplots(1, 3), np.array_split(ids, 3), strict=True):
         for i, table in enumerate(tables.values()):
-            for y, env_id in shown.items():
-                bar(ax, y + 0.42 * i - 0.21, table.loc[env_id], analyze.COLOURS[i])
-        names = [analyze.short(x).removeprefix("MiniGrid-") for x in shown.values()]
-        ax.set_yticks(list(shown), names)
-        ax.set(xscale="log", xlim=(10, 1000), ylim=(max(map(len, columns)) - 1, -1))
+            for y, env_id in enumerate(column):
+                bar(ax, y - 0.42 + height * (i + 0.5), height, table.loc[env_id], analyze.COLOURS[i])
+        names = [analyze.short(x).removeprefix(f"{library}-") for x in column]
+        ax.set_yticks(range(len(column)), names)
+        ax.set(xscale="log", xlim=(10, 1000), ylim=(len(column), -1))
         ax.set_xticks([10, 100, 1000], ["10k", "100k", "1M"])
 
-    labels = [f"{x}: {y.loc[ids, 'solved'].sum()} of {len(ids)} solved" for x, y in tables.items()]
-    lines = [Line2D([], [], color=colour, linewidth=5) for colour in analyze.COLOURS[:2]]
-    figure.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
+    labels = [f"{x}: {y['solved'].sum()} of {len(ids)} solved" for x, y in tables.items()]
+    lines = [Line2D([], [], color=colour, linewidth=5) for colour in analyze.COLOURS[: len(tables)]]
+    panel.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
+    panel.suptitle(library, fontweight="bold")
+
+
+def all_tasks(results: Path) -> None:
+    agents = {"hierarchical agent": "hierarchical.csv", "solver": "tasks.csv"}
+    tables = {x: pd.read_csv(results / "all" / file, index_col=0) for x, file in agents.items()}
+    figure = plt.figure(figsize=(9, 10), layout="constrained")
+    for panel, library in zip(figure.subfigures(2), ("MiniGrid", "BabyAI"), strict=True):
+        own = {agent: table.filter(like=library, axis=0) for agent, table in tables.items()}
+        library_panel(panel, library, {agent: x for agent, x in own.items() if len(x)})
     title = "Steps until 90% of 200 fresh episodes are won, on one seed"
     figure.suptitle(f"{title}. Only the solver has to learn to walk")
     figure.savefig(results / "all" / "tasks.png", dpi=150)

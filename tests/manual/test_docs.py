@@ -179,3 +179,11 @@ def test_the_readmes_runs_join_the_published_arms(tmp_path):
     scores = analyze.scores(tmp_path, ROOT / "docs/results/paper/runs.zip", pool="script")
     on_empty = scores.query("env_id == 'MiniGrid-Empty-8x8-v0' and metric == 'late_return'")
     assert on_empty.groupby("arm").size().to_dict() == {"ppo_cnn_domain": 21, "ppo_gnn_domain": 21}
+
+
+def test_the_table_of_speeds_is_that_of_the_benchmarks_output():
+    pattern = r"(?m)^\| .nn \| (\w+ \| \w+) \| \w+ \| (\d+) .*?\| .*?\| ([\d.]+) "
+    found = re.findall(pattern, page("results/speed.txt"))
+    for row in "empty | none", "door | none", "empty | reuse":
+        cells = [f"{speed} ({ratio})" for name, speed, ratio in found if name == row]
+        assert len(cells) == 4 and " | ".join(cells) in page("scripts.md")

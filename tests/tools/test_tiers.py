@@ -4,9 +4,12 @@ import re
 import shutil
 from argparse import Namespace
 from functools import cache
+from itertools import combinations
 from pathlib import Path
+from statistics import median
 
 import pytest
+from scipy import stats
 
 import analyze
 import recipe
@@ -90,6 +93,18 @@ def test_each_arm_of_the_stream_has_the_best_value_of_a_grid_that_reaches_beyond
         key = flag.removeprefix("--").replace("-", "_")
         assert [x.settings[key] for x in published("stream") if x.name == name] == [best]
         assert min(means) < best < max(means)
+
+
+@pytest.mark.parametrize("measure", tiers.TIERS["stream"].measures)
+@pytest.mark.publishing
+def test_ten_seeds_find_the_gains_that_the_manual_says(measure):
+    scores = analyze.score(published("stream")).query("env_id == 'all' and metric == @measure")
+    seeds = scores.pivot(index="seed", columns="arm", values="value")
+    methods = ["fine-tuning", "ewc", "packnet", "reservoir", "sure_rehearsal"]
+    spread = median((seeds[a] - seeds[b]).std() for a, b in combinations(methods, 2))
+    bar = stats.t.isf(0.05 / 4, 9)  # two verdicts, with two sides each
+    powers = [stats.nct.sf(bar, 9, gain / spread * 10**0.5) for gain in (0.08, 0.05)]
+    assert round(spread, 2) == 0.07 and powers == pytest.approx([3 / 4, 1 / 3], abs=0.04)
 
 
 def test_a_sequence_of_ones_own_gets_its_references(planned):

@@ -119,7 +119,7 @@ STREAM_METHODS = {  # each arm's agent, and its one tuned flag
     "cnn-no-ids": (CNN, Method("--learning-rate", (0.0001, 0.0003, 0.001, 0.003), 0.0003)),
     "narrow-cnn-no-ids": (
         CNN.given("--filters", 18),  # as many weights as the graph
-        Method("--learning-rate", (0.0001, 0.0003, 0.001, 0.003), 0.0003),
+        Method("--learning-rate", (0.00003, 0.0001, 0.0003, 0.001, 0.003), 0.0001),
     ),
 }
 TUNED = {name: arm.given(x.flag, x.chosen) for name, (arm, x) in STREAM_METHODS.items()}
