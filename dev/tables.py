@@ -9,6 +9,7 @@ from pandas import DataFrame, Series
 
 import analyze
 import benchmark
+from one_network import BOSS, COPIES
 from sweep import hierarchy
 from sweep.suites import MAP, PARTS, PARTS_STEPS, ROOMS, ZOO
 from sweep.tiers import METHODS, SB3_ARM, STREAM_METHODS, TIERS
@@ -66,14 +67,41 @@ def hierarchical_parts(results: Path) -> DataFrame:
     return DataFrame(rows)
 
 
+def one_network(results: Path) -> DataFrame:
+    """Each seed's mean share of wins over a group of tasks."""
+    won = {"Untrained": pd.read_csv(results / "all" / "hierarchical.csv", index_col=0)["untrained"]}
+    for path in sorted((results / "one-network").glob("*.csv")):
+        won[f"Seed {path.stem}"] = pd.read_csv(path, index_col="env_id")["success"]
+    shares = DataFrame(won).dropna()
+
+    groups = shares.groupby(group_of)
+    table = groups.mean().map("{:.1%}".format)
+    table.insert(0, "Count", groups.size())
+    return table.rename_axis("Tasks").reset_index()
+
+
+def group_of(env_id: str) -> str:
+    if env_id == BOSS:
+        return "BabyAI's BossLevel"
+    return f"{env_id.partition('-')[0]}, {'trained' if env_id in COPIES else 'held out'}"
+
+
 def edges(results: Path) -> DataFrame:
-    """The last return on each task, and on each larger one that was never trained."""
-    arms = analyze.load(results / "edges" / "runs.zip")
+    return with_and_without_edges(results / "edges" / "runs.zip")
+
+
+def switches(results: Path) -> DataFrame:
+    return with_and_without_edges(results / "switches" / "runs.zip")
+
+
+def with_and_without_edges(pack: Path) -> DataFrame:
+    """The last return on each task, and on each that was evaluated and never trained."""
+    arms = analyze.load(pack)
     evals = pd.concat([analyze.gather(arms, log) for log in ("evals", "heldout")])
     evals["arm"] = evals["arm"].str.split().str[0]
     rows = []
     for env_id, own in evals.groupby("env_id"):
-        last = own[own["step"] > 0].groupby("arm")["return"]
+        last = own[own["step"] == own["step"].max()].groupby("arm")["return"]
         graph, control = last.get_group("graph"), last.get_group("no-edges")
         low, high, _ = analyze.t_test(graph, control, analyze.ALPHA)
         row = {"Task": re.sub(r".*:|^\w+-(?!v)|-v\d", "", env_id)}
@@ -168,5 +196,6 @@ def tuning_grids(results: Path) -> DataFrame:
     return table.assign(flag=table["flag"].str.removeprefix("--"))
 
 
-TABLES = (zoo, race, parts, hierarchical, hierarchical_parts, edges, encoders, sequence, stream)
+TABLES = [zoo, race, parts, encoders, sequence, stream]
+TABLES += [hierarchical, hierarchical_parts, one_network, edges, switches]
 MAKERS = {maker.__name__: maker for maker in TABLES}

@@ -173,7 +173,7 @@ def schedule(args: Args) -> tuple[str, ...]:
 
 
 def make_train_env(args: Args, phase: int) -> Any:
-    return Navigator(make_env(args, task_of(args, phase)), args)
+    return make_env(args, task_of(args, phase))
 
 
 def make_eval_env(args: Args, env_id: str, domain: str) -> Any:
@@ -1000,6 +1000,7 @@ def train_phase(args: Args, agent: Agent, optimizer: Optimizer, run: "Run") -> N
     rng = default_rng(derive_seed(args.seed, "actions and minibatches", phase))
 
     envs = [make_train_env(args, phase) for _ in range(args.num_envs)]
+    envs = [Navigator(env, args) for env in envs]
     seeds = [derive_seed(args.seed, "layout", phase, i) for i in range(args.num_envs)]
     views = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
     # EDIT: an action at a switch goes here, if `task_of` this phase and of the last one differ.
@@ -1333,7 +1334,7 @@ def record_videos(args: Args, agent: Agent) -> None:
 # ==== Fingerprint =================================================================================
 SOURCE = Path(main.__code__.co_filename).read_text("utf-8-sig").encode()  # in a sweep, a snapshot
 SHA256 = sha256(SOURCE).hexdigest()
-CHECKSUM = b"adb628e1"  # of the rest of this file. It no longer fits after an edit
+CHECKSUM = b"d6f5cd67"  # of the rest of this file. It no longer fits after an edit
 IS_EDITED = zlib.crc32(SOURCE.replace(CHECKSUM, b"", 1)) != int(CHECKSUM, 16)
 
 PACKAGES = ["torch", "torch_geometric", "gymnasium", "minigrid", "numpy"]

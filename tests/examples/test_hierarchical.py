@@ -15,6 +15,7 @@ from torch_geometric.nn import RGCNConv
 
 import analyze
 import ppo_gnn_domain
+import recipe
 from faults import at, kill
 from harness import ROOT, assert_same_run, config, load, resume, run, table, train, warnings_of
 
@@ -65,7 +66,7 @@ def true_place(env, start):
 def test_it_trains_with_the_world_hidden(monkeypatch):
     args = ppo.Args(env_ids=("BabyAI-PutNextLocal-v0",), num_envs=2)
     agent = ppo.Agent(args)
-    envs = [ppo.make_train_env(args, 0) for _ in range(2)]
+    envs = [ppo.Navigator(ppo.make_train_env(args, 0), args) for _ in range(2)]
 
     def guarded(thing, name):
         caller = sys._getframe(1).f_code
@@ -241,7 +242,7 @@ def test_a_choice_is_discounted_by_its_length():
 @pytest.mark.parametrize("most", [1, 7, 50])
 def test_a_budget_counts_the_environments_own_steps(most):
     args = ppo.Args(num_envs=3, num_steps=100)
-    envs = [ppo.make_train_env(args, 0) for _ in range(3)]
+    envs = [ppo.Navigator(ppo.make_train_env(args, 0), args) for _ in range(3)]
     views = [env.reset(seed=i)[0] for i, env in enumerate(envs)]
     *_, steps = ppo.collect_rollout(
         args, ppo.Agent(args), envs, views, most, np.random.default_rng(0)
@@ -267,6 +268,14 @@ def test_a_run_is_resumed_exactly_scored_and_filmed(tmp_path):
 
     train(ROOT / "ppo_cnn_task.py", tmp_path / "flat", *TINY)
     assert config(tmp_path / "flat")["fingerprint"] == config(whole)["fingerprint"]
+
+
+def test_the_recipe_joint_gives_each_copy_its_own_task(tmp_path):
+    script = tmp_path / "joint.py"
+    script.write_text(recipe.apply("joint", PATH))
+    assert resume(script, tmp_path / "run", *TINY, "--phase-steps", "300").code == 0
+    episodes = table(tmp_path / "run", "episodes")
+    assert set(episodes["phase"]) == {0} and set(episodes["env_id"]) == set(TINY[1:3])
 
 
 def test_it_learns_to_read_a_mission(tmp_path):
