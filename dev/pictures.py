@@ -63,7 +63,9 @@ def library_panel(panel: Any, library: str, tables: dict[str, DataFrame]) -> Non
     for ax, column in zip(panel.subplots(1, 3), np.array_split(ids, 3), strict=True):
         for i, table in enumerate(tables.values()):
             for y, env_id in enumerate(column):
-                bar(ax, y - 0.42 + height * (i + 0.5), height, table.loc[env_id], analyze.COLOURS[i])
+                bar(
+                    ax, y - 0.42 + height * (i + 0.5), height, table.loc[env_id], analyze.COLOURS[i]
+                )
         names = [analyze.short(x).removeprefix(f"{library}-") for x in column]
         ax.set_yticks(range(len(column)), names)
         ax.set(xscale="log", xlim=(10, 1000), ylim=(len(column), -1))
@@ -79,7 +81,7 @@ def all_tasks(results: Path) -> None:
     agents = {"hierarchical agent": "hierarchical.csv", "solver": "tasks.csv"}
     tables = {x: pd.read_csv(results / "all" / file, index_col=0) for x, file in agents.items()}
     figure = plt.figure(figsize=(9, 10), layout="constrained")
-    for panel, library in zip(figure.subfigures(2), ("MiniGrid", "BabyAI"), strict=True):
+    for panel, library in zip(np.ravel(figure.subfigures(2)), ("MiniGrid", "BabyAI"), strict=True):
         own = {agent: table.filter(like=library, axis=0) for agent, table in tables.items()}
         library_panel(panel, library, {agent: x for agent, x in own.items() if len(x)})
     title = "Steps until 90% of 200 fresh episodes are won, on one seed"
