@@ -278,6 +278,13 @@ def test_the_recipe_joint_gives_each_copy_its_own_task(tmp_path):
     assert set(episodes["phase"]) == {0} and set(episodes["env_id"]) == set(TINY[1:3])
 
 
+def test_the_committed_agent_wins_a_level_that_it_never_trained_on(tmp_path):
+    flags = ["--env-ids", "BabyAI-UnlockPickupDist-v0", "--episodes", "8", "--no-check"]
+    flags += ["--out", tmp_path / "played.csv", "--video", tmp_path]
+    assert run(ROOT / "tools" / "evaluate.py", ROOT / "examples" / "trained", *flags).code == 0
+    assert table(tmp_path, "played")["success"][0] > 0.8 and list(tmp_path.glob("*.gif"))
+
+
 def test_it_learns_to_read_a_mission(tmp_path):
     flags = "--env-ids MiniGrid-Fetch-6x6-N2-v0 --total-timesteps 8000 --seed 101".split()
     assert resume(PATH, tmp_path, *flags).code == 0
