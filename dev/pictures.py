@@ -81,7 +81,9 @@ def all_tasks(results: Path) -> None:
     agents = {"hierarchical agent": "hierarchical.csv", "solver": "tasks.csv"}
     tables = {x: pd.read_csv(results / "all" / file, index_col=0) for x, file in agents.items()}
     figure = plt.figure(figsize=(9, 10), layout="constrained")
-    for panel, library in zip(np.ravel(figure.subfigures(2)), ("MiniGrid", "BabyAI"), strict=True):
+    places = figure.add_gridspec(2)
+    for row, library in enumerate(["MiniGrid", "BabyAI"]):
+        panel = figure.add_subfigure(places[row])
         own = {agent: table.filter(like=library, axis=0) for agent, table in tables.items()}
         library_panel(panel, library, {agent: x for agent, x in own.items() if len(x)})
     title = "Steps until 90% of 200 fresh episodes are won, on one seed"
